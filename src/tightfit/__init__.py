@@ -1,0 +1,1 @@
+"""Train an unmodified PyTorch model within a memory budget."""
