@@ -1,0 +1,165 @@
+"""What `.grad` holds when a gradient is spread over ranks, and how to read either kind.
+
+A parameter's `.grad` is the only owner of its gradient, so `model.zero_grad()` frees it like any other.
+It is a plain tensor when this rank has all of it (one process, or stage 1), and otherwise a
+`ShardedGradient`, which can be zeroed and scaled and refuses everything else.
+"""
+
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from tightfit.zero.partition import Part, working_dtype
+
+aten = torch.ops.aten
+_ZEROING = (aten.zero_, aten._foreach_zero_)
+_SCALING = {
+    aten.mul_: Tensor.mul_,
+    aten.div_: Tensor.div_,
+    aten._foreach_mul_: Tensor.mul_,
+    aten._foreach_div_: Tensor.div_,
+}
+# The attribute of a stage 1 `.grad` that marks it as averaged, and keeps the owner's unrounded parts.
+AVERAGED = "_tightfit_averaged"
+
+
+class Keeper(Protocol):
+    """The reducer, as a `ShardedGradient` sees it."""
+
+    def finish_backward(self) -> None: ...
+
+    def unscale(self, gradients: list[Tensor], found_inf: Tensor, inverse_scale: Tensor) -> None: ...
+
+
+@dataclass(eq=False)
+class Holding:
+    """This rank's hold on one gradient: the true one is `shards`, plus the mean of all ranks' `local`."""
+
+    keeper: Callable[[], Keeper | None]
+    local: Tensor | None = None
+    shards: dict[Part, Tensor] = field(default_factory=dict)
+    used: bool = False  # this rank contributed since the gradient was last set to None
+
+
+class ShardedGradient(Tensor):
+    """Stands in `.grad` for a gradient that no rank has whole. It has a shape but no elements."""
+
+    holding: Holding
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @staticmethod
+    def __new__(cls, like: Tensor, holding: Holding) -> "ShardedGradient":
+        self = Tensor._make_wrapper_subclass(
+            cls, like.shape, strides=[0] * like.ndim, dtype=_true_dtype(like), device=like.device
+        )
+        self.holding = holding
+        return self
+
+    @property
+    def dtype(self) -> torch.dtype:  # type: ignore[override]
+        """The dtype of the shards. Autograd needs the parameter's underneath; GradScaler refuses fp16."""
+        return working_dtype(_true_dtype(self))
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"ShardedGradient(shape={tuple(self.shape)}, dtype={self.dtype})"
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        operator, (target, *rest) = func.overloadpacket, args
+        targets = tree_leaves(target)
+        keepers = {each.holding.keeper() for each in targets if isinstance(each, cls)} - {None}
+        if operator in (aten.detach, aten.alias):
+            return cls(target, target.holding)
+        if operator is aten._amp_foreach_non_finite_check_and_unscale_ and len(keepers) == 1:
+            return keepers.pop().unscale(targets, *rest)  # type: ignore[union-attr]
+        if operator in _ZEROING or (operator in _SCALING and _is_scalar(rest[0]) and not kwargs):
+            change = _SCALING.get(operator, Tensor.zero_)
+            for keeper in keepers:
+                keeper.finish_backward()  # type: ignore[union-attr]
+            for tensor in (tensor for each in targets for tensor in tensors_in(each)):
+                change(tensor, *rest)  # type: ignore[operator]
+            return target if isinstance(target, Tensor) else None
+        raise RuntimeError(
+            f"this gradient is sharded across ranks by tightfit.shard, so {operator} cannot use it. "
+            "To clip, call optimizer.clip_grad_norm_(max_norm) or pass max_grad_norm to shard; to step, use "
+            "the optimizer that shard returned; to have whole gradients after backward, pass stage=1"
+        )
+
+
+def _true_dtype(tensor: Tensor) -> torch.dtype:
+    return Tensor.dtype.__get__(tensor)  # type: ignore[attr-defined]
+
+
+def _is_scalar(value: object) -> bool:
+    if isinstance(value, Tensor):
+        return value.ndim == 0 and not isinstance(value, ShardedGradient)
+    return isinstance(value, int | float)
+
+
+def holding_of(param: Tensor) -> Holding | None:
+    gradient = param.grad
+    return gradient.holding if isinstance(gradient, ShardedGradient) else None
+
+
+def unreduced(param: Tensor) -> Tensor | None:
+    """Return the gradient that this rank has computed, or was assigned, and has not sent yet."""
+    gradient = param.grad
+    if isinstance(gradient, ShardedGradient):
+        return gradient.holding.local
+    return None if hasattr(gradient, AVERAGED) else gradient
+
+
+def take_over(param: Tensor, parts: list[Part], keeper: Keeper) -> Holding:
+    """Make `param.grad` a `ShardedGradient` of the same value. `parts` are those that this rank owns."""
+    holding = holding_of(param)
+    if holding is None:
+        holding = Holding(weakref.ref(keeper), unreduced(param), used=param.grad is not None)
+        if hasattr(param.grad, AVERAGED):
+            holding.shards = {part: read(part).detach().clone() for part in parts}
+        param.grad = ShardedGradient(param, holding)
+    return holding
+
+
+def tensors_in(gradient: Tensor | None) -> list[Tensor]:
+    """Return the tensors on this rank that must all be scaled in order to scale `gradient`."""
+    if gradient is None:
+        return []
+    if isinstance(gradient, ShardedGradient):
+        holding = gradient.holding
+        return [*holding.shards.values(), *([] if holding.local is None else [holding.local])]
+    return [gradient, *getattr(gradient, AVERAGED, {}).values()]
+
+
+def read(part: Part) -> Tensor:
+    """Return an owned part of an averaged gradient, flat and in the working dtype."""
+    gradient = part.param.grad
+    dtype = working_dtype(part.param.dtype)
+    if isinstance(gradient, ShardedGradient):
+        found = gradient.holding.shards.get(part)
+    elif gradient is None:
+        found = None
+    else:
+        rounded = part.of(gradient).contiguous()
+        exact = getattr(gradient, AVERAGED, {}).get(part)
+        found = rounded.to(dtype) if exact is None else follow_(exact, rounded)
+    return part.param.new_zeros(part.size, dtype=dtype) if found is None else found
+
+
+def follow_(exact: Tensor, rounded: Tensor) -> Tensor:
+    """Where `rounded` is no longer the rounding of `exact`, someone has changed it: take their value.
+
+    Comparing values sees writes through `.data` too, which no version counter does.
+    """
+    return torch.where(exact.to(rounded.dtype) == rounded, exact, rounded, out=exact)
+
+
+def refuse_sparse(name: str) -> RuntimeError:
+    return RuntimeError(
+        f"shard: {name} has a sparse gradient, which cannot be sharded, so no weight was changed; "
+        "build its layer with sparse=False, or give it to an optimizer of its own"
+    )

@@ -1,0 +1,59 @@
+"""What sharding needs from torch that is private, or named differently between versions."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.autograd.graph import Node, get_gradient_edge
+
+# torch 2.13 renamed these two, and warns about the old names.
+_SUFFIXED = hasattr(dist, "reduce_scatter_single")
+reduce_scatter_single = getattr(dist, "reduce_scatter_single" if _SUFFIXED else "reduce_scatter_tensor")
+all_gather_single = getattr(dist, "all_gather_single" if _SUFFIXED else "all_gather_into_tensor")
+
+
+def accumulator_of(param: Tensor) -> Node:
+    """Return the node that writes `param.grad`, frozen or not. It lasts for as long as someone holds it."""
+    trainable = param.requires_grad
+    node = get_gradient_edge(param.requires_grad_()).node
+    param.requires_grad_(trainable)
+    return node
+
+
+def will_run(node: Node) -> bool:
+    """Whether the running backward reaches `node`. It cannot see into reentrant checkpoints."""
+    return torch._C._will_engine_execute_node(node)
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call `callback` when the outermost running backward ends. If that raises, it is dropped uncalled."""
+
+    def finished() -> None:
+        enclosing = torch._C._current_autograd_node()
+        if enclosing is None:
+            callback()
+            return
+
+        # This backward ran inside a node of another one, as a reentrant checkpoint's does.
+        def returned(*_: Any) -> None:
+            handle.remove()
+            after_backward(callback)
+
+        handle = enclosing.register_hook(returned)
+
+    torch.autograd.Variable._execution_engine.queue_callback(finished)
+
+
+def step_without_hooks(optimizer: torch.optim.Optimizer) -> None:
+    """Step `optimizer` without its step hooks, which the sharded optimizer runs once for all buckets."""
+    type(optimizer).step.__wrapped__(optimizer)  # type: ignore[attr-defined]
+    # A scheduler that was built on this optimizer looks here to see that it has been stepped.
+    optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+def set_gradient(param: Tensor, gradient: Tensor) -> None:
+    """Make `gradient` the `.grad` of `param`, even if its dtype is wider."""
+    param.grad = gradient.new_empty((), dtype=param.dtype).expand(param.shape)
+    param.grad.data = gradient

@@ -1,0 +1,96 @@
+"""What is known about the wrapped optimizer: how its work may be cut, and what state it will make."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, optim
+
+from tightfit.zero.internals import step_without_hooks
+
+_ELEMENTWISE = (
+    optim.SGD,
+    optim.Adam,
+    optim.AdamW,
+    optim.Adamax,
+    optim.NAdam,
+    optim.RAdam,
+    optim.Adagrad,
+    optim.Adadelta,
+    optim.RMSprop,
+    optim.Rprop,
+    optim.ASGD,
+)
+_MATRIXWISE = (optim.Muon, optim.Adafactor)
+_REFUSED = {
+    optim.LBFGS: "searches along all parameters at once",
+    optim.SparseAdam: "needs sparse gradients",
+}
+_LAYOUTS = ("auto", "whole", "ordered", "slices")
+
+
+@dataclass(frozen=True)
+class Kind:
+    layout: str
+    known: bool  # one of torch's own classes; a subclass may have changed anything
+
+    @property
+    def by_bucket(self) -> bool:
+        """Whether `step` may be called once a bucket. An unknown optimizer might count the calls."""
+        return self.known or self.layout == "slices"
+
+
+def classify(optimizer: optim.Optimizer, layout: str) -> Kind:
+    """Resolve `layout` for this optimizer, or refuse the two."""
+    name = type(optimizer).__name__
+    if layout not in _LAYOUTS:
+        raise ValueError(f"shard: layout={layout!r} is not one of {', '.join(map(repr, _LAYOUTS))}")
+    for refused, reason in _REFUSED.items():
+        if isinstance(optimizer, refused):
+            raise TypeError(f"shard: {name} {reason}, so its state cannot be sharded")
+    if any(group.get("differentiable") for group in optimizer.param_groups):
+        raise ValueError("shard: a step across ranks has no autograd graph; pass differentiable=False")
+    # By name, so that other libraries' versions of the two are refused as well.
+    bases = [base.__name__ for base in type(optimizer).__mro__]
+    if layout == "slices" and any(kind.__name__ in base for kind in _MATRIXWISE for base in bases):
+        raise ValueError(
+            f'shard: {name} works on whole matrices, so layout="slices" would change its updates; '
+            'pass layout="whole"'
+        )
+    if layout == "auto":
+        layout = "slices" if type(optimizer) in _ELEMENTWISE else "whole"
+    return Kind(layout, type(optimizer) in _ELEMENTWISE + _MATRIXWISE)
+
+
+class StateForecast:
+    """Foresees the state of torch's optimizers by stepping a copy on a tiny parameter."""
+
+    def __init__(self, optimizer: optim.Optimizer, kind: Kind) -> None:
+        self._optimizer, self._kind = optimizer, kind
+        self._shapes: dict[tuple[Any, ...], list[torch.Size]] = {}
+
+    def elements(self, group: dict[str, Any], shape: tuple[int, ...]) -> int:
+        """Return how many elements of state, scalars aside, a parameter of `shape` in `group` will get."""
+        if not self._kind.known:
+            return 2 * math.prod(shape)  # as Adam, until the first step shows otherwise
+        switches = (bool(group.get(name)) for name in ("momentum", "amsgrad", "centered"))
+        key = (len(shape), *switches)
+        if key not in self._shapes:
+            self._shapes[key] = self._probe(group, len(shape))
+        # Each axis of the probe has length 2, so a length of 1 is an axis that the state averages over.
+        return sum(
+            math.prod(size for size, probed in zip(shape, state, strict=True) if probed == 2)
+            for state in self._shapes[key]
+        )
+
+    def _probe(self, group: dict[str, Any], ndim: int) -> list[torch.Size]:
+        param = torch.ones([2] * ndim, device="cpu", dtype=torch.float32)
+        param.grad = torch.ones_like(param)
+        plain = {"lr": 0.1, "fused": None, "foreach": False, "capturable": False, "betas": (0.9, 0.9)}
+        twin = type(self._optimizer)([param])  # type: ignore[call-arg]
+        twin.param_groups[0].update({**group, **plain, "params": [param]})
+        step_without_hooks(twin)
+        return [
+            value.shape for value in twin.state[param].values() if isinstance(value, Tensor) and value.ndim
+        ]

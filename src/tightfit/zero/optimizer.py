@@ -1,0 +1,285 @@
+"""`shard`, and the optimizer that it returns."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from numbers import Real
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.optim import Optimizer
+
+from tightfit.device.sizes import parse_size
+from tightfit.device.staging import staging_for
+from tightfit.zero import agreement, gradients, packing
+from tightfit.zero.collectives import form_team
+from tightfit.zero.footprint import Accountant, Footprint, Memory
+from tightfit.zero.kinds import classify
+from tightfit.zero.local import LocalGradients
+from tightfit.zero.partition import Partition, working_dtype
+from tightfit.zero.reducer import Reducer
+from tightfit.zero.roster import Roster
+from tightfit.zero.share import Share, StateRecord
+from tightfit.zero.update import Update
+
+
+def shard(
+    optimizer: Optimizer,
+    model: nn.Module | None = None,
+    *,
+    group: dist.ProcessGroup | DeviceMesh | None = None,
+    stage: int = 2,
+    layout: str = "auto",
+    bucket_size: int | str = "25MiB",
+    overlap: bool = True,
+    max_grad_norm: float | None = None,
+    state_device: str | torch.device | None = None,
+) -> "ShardedOptimizer":
+    """Spread `optimizer`'s state, and at stage 2 the gradients, over the ranks. Every rank calls it.
+
+    It replaces DistributedDataParallel: rank 0's weights are broadcast now, and gradients are averaged
+    during each backward. Use the returned optimizer in place of the given one.
+
+    Args:
+        model: Gives the buffers and frozen weights to broadcast, and the parameters' names and order.
+        group: A process group, or a 2-D mesh of (replicate, shard). By default, all ranks.
+        stage: 1 shards the state and leaves whole, averaged gradients in `.grad`; 2 shards those too.
+        layout: "whole" parameters for each rank, dealt largest first; "ordered", dealt in model order;
+            "slices" of flat buckets, for element-wise optimizers; "auto", slices where known to be exact.
+        bucket_size: How much one collective carries, and one call of the wrapped optimizer updates.
+        overlap: Communicate while backward and the step compute.
+        max_grad_norm: Clip the global gradient norm to this in every step.
+        state_device: "cpu" keeps the state and master weights in pinned host memory.
+    """
+    return ShardedOptimizer(
+        optimizer,
+        model,
+        group=group,
+        stage=stage,
+        layout=layout,
+        bucket_size=bucket_size,
+        overlap=overlap,
+        max_grad_norm=max_grad_norm,
+        state_device=state_device,
+    )
+
+
+class ShardedOptimizer(Optimizer):
+    """An optimizer of which each rank holds a share. Make one with `shard`.
+
+    `param_groups` hold the model's own parameters, and are the wrapped optimizer's. Its other attributes
+    can be read and set here too.
+    """
+
+    # Not the wrapped optimizer's answer: GradScaler must unscale through `.grad`, where ranks agree.
+    _step_supports_amp_scaling = False
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        model: nn.Module | None,
+        *,
+        group: dist.ProcessGroup | DeviceMesh | None,
+        stage: int,
+        layout: str,
+        bucket_size: int | str,
+        overlap: bool,
+        max_grad_norm: float | None,
+        state_device: str | torch.device | None,
+    ) -> None:
+        if isinstance(optimizer, ShardedOptimizer):
+            raise TypeError("shard: this optimizer is sharded already")
+        if not isinstance(optimizer, Optimizer):
+            raise TypeError(
+                f"shard: optimizer must be a torch.optim.Optimizer, not a {type(optimizer).__name__}"
+            )
+        if vars(optimizer).get("_tightfit_sharded"):
+            raise ValueError("shard: this optimizer was sharded before; use the one that shard returned")
+        if stage not in (1, 2):
+            raise ValueError(f"shard: stage={stage!r} must be 1 or 2; to shard the weights too, use FSDP2")
+        if max_grad_norm is not None:
+            _check_norm(max_grad_norm, "shard: max_grad_norm")
+        self._max_grad_norm, self._overlap = max_grad_norm, bool(overlap)
+        self._bucket_bytes = parse_size(bucket_size, "shard: bucket_size")
+        self._kind = kind = classify(optimizer, layout)
+        self._roster = roster = Roster(model, optimizer.param_groups)
+        staging = staging_for(roster.device, state_device, "shard: state_device")
+        if staging is not None and not kind.by_bucket:
+            raise ValueError(
+                f"shard: state_device needs {type(optimizer).__name__} to step one bucket at a time, which "
+                'is not known to be safe; if it is element-wise, say so with layout="slices"'
+            )
+        with torch.accelerator.device_index(roster.device.index):
+            self._team = team = form_team(group, roster.device)
+        self._partition = Partition(kind.layout, team.size, self._bucket_bytes)
+        self._share = Share(optimizer, team.rank, staging)
+        self._reducer = (
+            Reducer(team, roster.names, stage, self._overlap) if team.groups else LocalGradients(roster.names)
+        )
+        self._accountant = Accountant(team, kind, self._partition, self._share, self._reducer)
+        # Sharing these keeps alive the schedulers and hooks that were attached to the wrapped optimizer.
+        hooks = {name: value for name, value in vars(optimizer).items() if name.startswith("_optimizer_")}
+        shared = {name: getattr(optimizer, name) for name in ("defaults", "state", "param_groups")}
+        self.__setstate__(shared | hooks)
+
+        settings = {
+            "optimizer": type(optimizer).__name__,
+            "stage": stage,
+            "layout": kind.layout,
+            "bucket_size": self._bucket_bytes,
+            "overlap": self._overlap,
+            "max_grad_norm": max_grad_norm,
+        }
+        self._enrol([f"{name}={value!r}" for name, value in settings.items()], roster.others(model))
+        optimizer._tightfit_sharded = True  # type: ignore[attr-defined]
+        self._wrapped = optimizer
+
+    def _enrol(self, facts: list[str], others: Mapping[str, Tensor]) -> None:
+        """Check, broadcast and place the parameters that are new in `param_groups`."""
+        self._reducer.finish_backward()
+        fresh = self._roster.newcomers(self.param_groups)
+        groups = self._groups_by_param()
+        number = {id(group): index for index, group in enumerate(self.param_groups)}
+        facts = [
+            *facts,
+            *(f"{agreement.describe(name, p)} in group {number[id(groups[p])]}" for p, name in fresh.items()),
+            *(agreement.describe(name, tensor) for name, tensor in others.items()),
+        ]
+        agreement.require_same(self._team, facts)
+        agreement.broadcast(self._team, [*fresh, *others.values()], self._bucket_bytes)
+        bundles = self._partition.add(self._roster.admit(fresh))
+        self._share.add(bundles, groups)
+        self._reducer.add(bundles)
+
+    def _groups_by_param(self) -> dict[Tensor, dict[str, Any]]:
+        return {param: group for group in self.param_groups for param in group["params"]}
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add a group, with rank 0's weights. Every rank calls it; existing state stays where it is."""
+        self._wrapped.param_groups = self.param_groups
+        self._wrapped.add_param_group(param_group)
+        try:
+            self._enrol([], {})
+        except (TypeError, ValueError):
+            self.param_groups.pop()
+            raise
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update the weights on all ranks. Every rank calls it. Returns this rank's `closure()`."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        used = self._settle()
+        if self._max_grad_norm is not None:
+            self._clip(used, self._max_grad_norm)
+        buckets = [bucket for bundle in self._partition.bundles for bucket in bundle.buckets]
+        update = Update(self._team, self._share, self.param_groups, used)
+        update.run(buckets, self._kind.by_bucket, self._overlap)
+        return loss
+
+    def _settle(self) -> set[Tensor]:
+        self._roster.check(self.param_groups)
+        return self._reducer.settle()
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self._reducer.finish_backward()
+        super().zero_grad(set_to_none)
+
+    def clip_grad_norm_(self, max_norm: float) -> Tensor:
+        """Clip the 2-norm of the averaged gradients, and return what it was. Every rank calls it."""
+        _check_norm(max_norm, "clip_grad_norm_: max_norm")
+        return self._clip(self._settle(), max_norm)
+
+    @torch.no_grad()
+    def _clip(self, used: set[Tensor], max_norm: float) -> Tensor:
+        squares = torch.zeros((), dtype=torch.float64, device=self._team.device)
+        for bucket in (bucket for bundle in self._partition.bundles for bucket in bundle.buckets):
+            if owned := [gradients.read(p) for p in bucket.parts[self._team.rank] if p.param in used]:
+                squares += torch.stack(torch._foreach_norm(owned)).double().square().sum()
+        wide = any(working_dtype(param.dtype).to_real() == torch.float64 for param in used)
+        norm = self._team.sum_shards_(squares).sqrt().to(torch.float64 if wide else torch.float32)
+        if tensors := [tensor for param in used for tensor in gradients.tensors_in(param.grad)]:
+            torch._foreach_mul_(tensors, (max_norm / (norm + 1e-6)).clamp(max=1.0))
+        return norm
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Let backwards inside add up whole gradients on each rank, without communicating."""
+        previous, self._reducer.syncing = self._reducer.syncing, False
+        try:
+            yield
+        finally:
+            self._reducer.syncing = previous
+
+    def memory(self) -> Memory:
+        """Return the bytes of `.parameters`, `.gradients` and `.state` on this rank now."""
+        return self._accountant.memory(self._groups_by_param())
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return this rank's share. It never communicates."""
+        for before in self._optimizer_state_dict_pre_hooks.values():
+            before(self)
+        packed = packing.pack(self._share, self.param_groups)
+        for after in self._optimizer_state_dict_post_hooks.values():
+            packed = after(self, packed) or packed
+        return packed
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load this rank's own `state_dict()`, or its share of a plain optimizer's."""
+        state_dict = dict(state_dict)
+        for before in self._optimizer_load_state_dict_pre_hooks.values():
+            state_dict = before(self, state_dict) or state_dict
+        packing.unpack(self._share, self.param_groups, state_dict)
+        for after in self._optimizer_load_state_dict_post_hooks.values():
+            after(self)
+
+    def _local_state(self) -> list[StateRecord]:
+        """Return this rank's state in terms of whole parameters. It never communicates.
+
+        Master weights are named "master_weight". A parameter larger than a bucket may have several runs of
+        one tensor here. Scalars and plain values come once from every rank that owns any of the parameter,
+        and the replicas of a 2-D mesh give the same records.
+        """
+        return self._share.records()
+
+    def _allocate_state(self, spec: Mapping[Tensor, Mapping[str, Any]]) -> None:
+        """Replace all state, so that a loader can fill the tensors of `_local_state()` in place.
+
+        `spec` maps parameter and state name to `(global shape, dtype)`, or to a plain value. Tensors that
+        fit already are reused. A master weight for a parameter that needs none is left out.
+        """
+        self._share.allocate(spec, self._groups_by_param())
+
+    def _state_loaded(self) -> None:
+        """Finish a load. Weights need nothing: each step makes the master weights follow them."""
+        self._share.loaded(self._groups_by_param())
+
+    def _footprint(self) -> Footprint:
+        """Return what this optimizer holds on the device, and what the next backward and step will add."""
+        return self._accountant.footprint(self.param_groups)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "_wrapped":
+            raise AttributeError(name)
+        return getattr(self._wrapped, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        wrapped = vars(self).get("_wrapped")
+        theirs = wrapped is not None and name in vars(wrapped) and not hasattr(type(self), name)
+        if theirs:
+            setattr(wrapped, name, value)
+        if not theirs or name in vars(self):
+            super().__setattr__(name, value)
+
+    def __getstate__(self) -> NoReturn:
+        raise TypeError(
+            "a ShardedOptimizer cannot be pickled or copied; use its state_dict(), or tightfit.save"
+        )
+
+
+def _check_norm(value: object, argument: str) -> None:
+    if not isinstance(value, Real | Tensor) or not float(value) > 0:
+        raise ValueError(f"{argument}={value!r} must be a positive number")
