@@ -1,0 +1,89 @@
+"""A training step as the planner sees it, and the choices that it makes about one."""
+
+from dataclasses import dataclass
+from enum import Enum
+
+
+@dataclass(frozen=True)
+class Option:
+    """What one variant costs in one call. Bytes are counted above what earlier calls hold."""
+
+    name: str
+    forward_ns: int
+    backward_ns: int
+    saved_bytes: int  # held from forward to backward, besides the call's inputs and outputs
+    forward_bytes: int  # the most held during forward, outputs and saved tensors included
+    backward_bytes: int  # the same during backward; inputs that it frees can make this negative
+
+
+@dataclass(frozen=True)
+class Value:
+    """An output that its call holds until its own backward, unless a span drops it."""
+
+    nbytes: int
+    last_reader: int
+    shared: bool = False  # the model's Python holds it too during forward, so `forward_base` has it
+
+
+@dataclass(frozen=True)
+class Call:
+    """One segment call, or one stretch of uncaptured code."""
+
+    name: str
+    options: tuple[Option, ...]  # a span's first pass runs the first, which has the leanest forward
+    outputs: tuple[Value, ...] = ()
+    forward_base: int = 0  # bytes that no choice changes, during this call's forward
+    backward_base: int = 0  # and during its backward: mostly gradients
+    replayable: bool = True
+    follows: bool = True  # it is in the same graph as the call before it
+    same_on_replay: bool = False  # a replay must run the very variant that the first pass ran
+
+
+@dataclass(frozen=True)
+class Chain:
+    calls: tuple[Call, ...]
+    link_bytes_per_ns: float | None = None  # None: nothing can be offloaded
+
+    def copy_ns(self, nbytes: int) -> int:
+        assert self.link_bytes_per_ns is not None
+        return round(nbytes / self.link_bytes_per_ns)
+
+
+class Offload(Enum):
+    NONE = 0
+    OVERLAPPED = 1  # copied out during the next call's forward, and back during its backward
+    BLOCKING = 2  # the step waits for both copies, which therefore take no room
+
+
+# Even a hidden copy takes memory bandwidth, so it is charged this share of its time.
+HIDDEN_COPY_SHARE = 0.02
+
+
+@dataclass(frozen=True)
+class Group:
+    """Consecutive calls under one decision: a single call that keeps its saved tensors, or a span.
+
+    A span holds only the outputs that later calls read, and runs again just before its backward.
+    Offloading a group moves its saved tensors, and the earlier outputs of which it is the last reader.
+    """
+
+    start: int
+    options: tuple[int, ...]  # an index into each call's options
+    span: bool = False
+    offload: Offload = Offload.NONE
+
+    @property
+    def stop(self) -> int:
+        return self.start + len(self.options)
+
+
+Schedule = tuple[Group, ...]
+
+
+def fastest_option(call: Call) -> int:
+    times = [(option.forward_ns + option.backward_ns, option.saved_bytes) for option in call.options]
+    return times.index(min(times))
+
+
+def keep_everything(chain: Chain) -> Schedule:
+    return tuple(Group(index, (fastest_option(call),)) for index, call in enumerate(chain.calls))

@@ -1,0 +1,131 @@
+import dataclasses
+import itertools
+import random
+
+import pytest
+
+from tightfit.planner.chain import Call, Chain, Group, Offload, Option, Value
+from tightfit.planner.choose import Planner
+from tightfit.planner.search import Search
+from tightfit.planner.simulate import simulate
+
+
+def random_chain(rng, count, *, options=3, link=None, shared=False):
+    calls, gradients = [], 0
+    for index in reversed(range(count)):
+        outputs = tuple(
+            Value(
+                rng.randint(1, 60),
+                min(count - 1, index + rng.choice([0, 1, 1, 1, 1, 3])),
+                shared and rng.random() < 0.3,
+            )
+            for _ in range(rng.randint(1, 2))
+        )
+        made = sum(value.nbytes for value in outputs)
+        choices = []
+        for _ in range(rng.randint(1, options)):
+            saved = rng.randint(0, 200)
+            times = rng.randint(50, 100), rng.randint(100, 200) + 200 - saved
+            peaks = saved + made + rng.randint(0, 50), saved + rng.randint(-10, 150)
+            choices.append(Option("", *times, saved, *peaks))
+        flags = rng.random() < 0.9, rng.random() < 0.9, rng.random() < 0.1
+        calls.append(Call("", tuple(choices), outputs, rng.randint(0, 30), gradients + 10, *flags))
+        gradients += rng.randint(0, 30)
+    return Chain(tuple(reversed(calls)), link)
+
+
+def all_schedules(chain, start=0):
+    if start == len(chain.calls):
+        yield ()
+        return
+    for stop in range(start + 1, len(chain.calls) + 1):
+        rests = list(all_schedules(chain, stop))
+        choices = itertools.product(*(range(len(call.options)) for call in chain.calls[start:stop]))
+        spans = [True, False] if stop == start + 1 else [True]
+        offloads = [Offload.NONE] if chain.link_bytes_per_ns is None else list(Offload)
+        for options, span, offload, rest in itertools.product(choices, spans, offloads, rests):
+            yield (Group(start, options, span, offload), *rest)
+
+
+def brute_force(chain):
+    outcomes = []
+    for schedule in all_schedules(chain):
+        try:
+            outcomes.append(simulate(chain, schedule))
+        except ValueError:
+            continue
+    return outcomes
+
+
+def uniform_chain(count, link=None):
+    option = Option("", 100, 200, saved_bytes=0, forward_bytes=10, backward_bytes=10)
+    return Chain(tuple(Call("", (option,), (Value(10, min(i + 1, count - 1)),)) for i in range(count)), link)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_matches_brute_force_at_every_budget(seed):
+    rng = random.Random(seed)
+    chain = random_chain(rng, rng.randint(1, 6))
+    outcomes, planner = brute_force(chain), Planner(chain)
+    peaks = sorted({outcome.peak_bytes for outcome in outcomes})
+    assert planner.floor_bytes == peaks[0]
+    assert planner.within(peaks[0] - 1) is None
+    for budget in peaks:
+        found = simulate(chain, planner.within(budget))
+        assert found.peak_bytes <= budget
+        assert found.ns <= 1.01 * min(outcome.ns for outcome in outcomes if outcome.peak_bytes <= budget)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_more_budget_is_never_slower(seed):
+    rng = random.Random(seed)
+    chain = random_chain(rng, rng.randint(5, 60), link=rng.choice([None, 1.0]), shared=seed % 2)
+    planner = Planner(chain)
+    top = planner.outcome(planner.fastest).peak_bytes
+    budgets = range(planner.floor_bytes, top + 50, max(1, top // 100))
+    outcomes = [simulate(chain, planner.within(budget)) for budget in budgets]
+    assert all(outcome.peak_bytes <= budget for outcome, budget in zip(outcomes, budgets, strict=True))
+    times = [outcome.ns for outcome in outcomes]
+    assert times == sorted(times, reverse=True)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_search_and_simulator_agree_on_every_point(seed):
+    rng = random.Random(seed)
+    chain = random_chain(rng, rng.randint(2, 30), link=rng.choice([None, 0.5, 5.0]))
+    search = Search(chain)
+    for point, need in enumerate(search.needs):
+        assert simulate(chain, search.schedule(point)).peak_bytes == need
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_offload_reaches_the_floor_that_brute_force_does(seed):
+    chain = random_chain(random.Random(seed), 4, options=2, link=1.0)
+    assert Planner(chain).floor_bytes == min(outcome.peak_bytes for outcome in brute_force(chain))
+
+
+def test_spans_shorten_towards_the_end_as_earlier_boundaries_pile_up():
+    planner = Planner(uniform_chain(10))
+    assert planner.floor_bytes == 40
+    assert [(len(g.options), g.span) for g in planner.leanest] == [(4, True), (3, True), (2, True), (1, False)]
+
+
+def test_floor_grows_with_the_square_root_of_depth():
+    assert Planner(uniform_chain(256)).floor_bytes <= 4 * Planner(uniform_chain(16)).floor_bytes
+
+
+def test_floor_with_offload_does_not_grow_with_depth():
+    assert Planner(uniform_chain(64, 1.0)).floor_bytes == Planner(uniform_chain(8, 1.0)).floor_bytes
+
+
+def test_a_fast_link_is_preferred_to_replay_and_a_slow_one_is_not():
+    fast, slow = Planner(uniform_chain(10, 1.0)).within(50), Planner(uniform_chain(10, 0.01)).within(50)
+    assert not any(group.span for group in fast)
+    assert all(group.offload is Offload.NONE for group in slow)
+
+
+def test_simulator_refuses_a_span_across_graphs():
+    first, second = uniform_chain(2).calls
+    chain = Chain((first, dataclasses.replace(second, follows=False)))
+    with pytest.raises(ValueError, match="cannot be replayed"):
+        simulate(chain, (Group(0, (0, 0), span=True),))
