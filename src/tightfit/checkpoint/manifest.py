@@ -1,0 +1,222 @@
+"""The manifest: what a checkpoint holds and where. Nothing in it is used before it is checked.
+
+docs/checkpoint-format.md is the specification. Every later release must read what this one writes.
+"""
+
+import json
+import re
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+import torch
+from xxhash import xxh3_64_hexdigest
+
+from tightfit.checkpoint import tree
+from tightfit.checkpoint.dtypes import DTYPE_NAMES, DTYPES
+from tightfit.checkpoint.errors import CheckpointError, failing_as
+from tightfit.checkpoint.folders import Folder
+from tightfit.checkpoint.pieces import Box, Piece, Shape, contains, tiling_fault, whole
+from tightfit.device.sizes import format_size
+
+MANIFEST = "tightfit-manifest.json"
+VERSION = 1
+BLOCK_BYTES = 1 << 20
+CHECKSUM_DIGITS = 16
+MAX_MANIFEST_BYTES = 256 << 20
+MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
+MAX_AXES = 64
+
+# A save's id is the time that it started, then random digits.
+OUR_FILE = re.compile(r"tightfit-(?P<id>[0-9a-f]{24})(-r[0-9]{5,}-[0-9]{5,}\.safetensors|\.tmp)")
+
+_FIRST_LINE = '{{"format":"tightfit","version":{},"checksum":"{}",\n'
+_CLAIMED_VERSION = re.compile(rb'"version":\s*(\d{1,9})')
+
+
+@dataclass(frozen=True, slots=True)
+class TensorInfo:
+    dtype: torch.dtype
+    shape: Shape
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * self.dtype.itemsize
+
+
+@dataclass(frozen=True, slots=True)
+class StoredPiece:
+    piece: Piece
+    file: str
+    start_byte: int
+    checksums: str  # CHECKSUM_DIGITS hex digits for each BLOCK_BYTES of the piece
+
+
+@dataclass(frozen=True, slots=True)
+class DataFile:
+    name: str
+    nbytes: int
+    header_bytes: int
+    header_checksum: str
+    pieces: list[StoredPiece]
+
+
+@dataclass(frozen=True, slots=True)
+class Manifest:
+    id: str
+    committed_ns: int
+    ranks: int
+    policy: str
+    state: Any
+    tensors: dict[str, TensorInfo]
+    files: list[DataFile]
+
+
+def serialize(manifest: Manifest) -> bytes:
+    body = {
+        "id": manifest.id,
+        "committed_ns": manifest.committed_ns,
+        "ranks": manifest.ranks,
+        "policy": manifest.policy,
+        "state": tree.encode(manifest.state),
+        "tensors": {key: [DTYPE_NAMES[info.dtype], info.shape] for key, info in manifest.tensors.items()},
+        "files": [
+            {
+                "name": file.name,
+                "bytes": file.nbytes,
+                "header_bytes": file.header_bytes,
+                "header_checksum": file.header_checksum,
+                "pieces": [[s.piece.key, s.piece.offset, s.piece.shape, s.checksums] for s in file.pieces],
+            }
+            for file in manifest.files
+        ],
+    }
+    rest = json.dumps(body, separators=(",", ":"), allow_nan=False)[1:].encode() + b"\n"
+    data = _FIRST_LINE.format(VERSION, xxh3_64_hexdigest(rest)).encode() + rest
+    if len(data) > MAX_MANIFEST_BYTES:
+        raise CheckpointError(
+            f"the manifest would take {format_size(len(data))}, and the limit is "
+            f"{format_size(MAX_MANIFEST_BYTES)}; store large plain values as tensors"
+        )
+    return data
+
+
+def read_manifest(folder: Folder, sizes: dict[str, int]) -> Manifest:
+    """Return the manifest of `folder`, whose files have these `sizes`."""
+    with failing_as(f"{folder}/{MANIFEST} is not a valid manifest"):
+        return _parse(_read_json(folder, sizes))
+
+
+def read_commit_time(folder: Folder, sizes: dict[str, int]) -> int:
+    with failing_as(f"{folder}/{MANIFEST} is not a valid manifest"):
+        return _count(_read_json(folder, sizes)["committed_ns"], "committed_ns")
+
+
+def size_faults(folder: Folder, files: list[DataFile], sizes: dict[str, int]) -> list[str]:
+    """Name each of `files` that is missing or has the wrong length."""
+    return [
+        f"{folder}/{file.name} has {sizes[file.name]} bytes instead of the {file.nbytes} in {MANIFEST}"
+        if file.name in sizes
+        else f"{folder}/{file.name} is missing"
+        for file in files
+        if sizes.get(file.name) != file.nbytes
+    ]
+
+
+def _read_json(folder: Folder, sizes: dict[str, int]) -> Any:
+    where = f"{folder}/{MANIFEST}"
+    if MANIFEST not in sizes:
+        raise CheckpointError(
+            f"{where} is missing: {folder} is not a checkpoint, or its first save never finished; "
+            "tightfit.latest finds the newest checkpoint in a folder of them"
+        )
+    if sizes[MANIFEST] > MAX_MANIFEST_BYTES:
+        raise CheckpointError(
+            f"{where} has {format_size(sizes[MANIFEST])}, over the limit of {format_size(MAX_MANIFEST_BYTES)}"
+        )
+    with failing_as(f"cannot read {where}"):
+        data = folder.read(MANIFEST, MAX_MANIFEST_BYTES if sizes[MANIFEST] else 0)
+    # A later version may be checked in another way, so its number comes first.
+    claimed = _CLAIMED_VERSION.search(data[:128])
+    if claimed and int(claimed[1]) > VERSION:
+        raise CheckpointError(
+            f"{where} has the newer format version {int(claimed[1])}, and this release reads up to "
+            f"version {VERSION}; upgrade tightfit"
+        )
+    end = data.find(b"\n") + 1
+    if data[:end] != _FIRST_LINE.format(VERSION, xxh3_64_hexdigest(memoryview(data)[end:])).encode():
+        raise CheckpointError(f"{where} is damaged or was edited: it does not match its checksum")
+    return json.loads(data)
+
+
+def _count(value: object, what: str) -> int:
+    if type(value) is not int or not 0 <= value < 2**63:
+        raise ValueError(f"{what} is {value!r:.40}, not an integer from 0 to 2**63")
+    return value
+
+
+def _text(value: object, what: str) -> str:
+    if type(value) is not str:
+        raise ValueError(f"{what} is {value!r:.40}, not text")
+    return value
+
+
+def _shape(values: list[int], key: str) -> Shape:
+    if len(values) > MAX_AXES:
+        raise ValueError(f"{key} has {len(values)} axes, over the limit of {MAX_AXES}")
+    if not all(type(value) is int and value >= 0 for value in values) or prod(filter(None, values)) >= 2**60:
+        raise ValueError(f"{key} claims the absurd size {values!r:.80}")
+    return tuple(values)
+
+
+def _parse(body: Any) -> Manifest:
+    tensors = {
+        key: TensorInfo(DTYPES[dtype], _shape(shape, key)) for key, (dtype, shape) in body["tensors"].items()
+    }
+    files = [_parse_file(entry, tensors) for entry in body["files"]]
+    if len({file.name for file in files}) != len(files):
+        raise ValueError("a data file is listed twice")
+    boxes: dict[str, list[Box]] = {key: [] for key in tensors}
+    for stored in (stored for file in files for stored in file.pieces):
+        boxes[stored.piece.key].append((stored.piece.offset, stored.piece.shape))
+    for key, info in tensors.items():
+        if info.nbytes and (fault := tiling_fault(boxes[key], [whole(info.shape)])):
+            raise ValueError(f"{key}: {fault}")
+    state = tree.decode(body["state"])
+    if not isinstance(state, dict):
+        raise ValueError("the state is not a dict")
+    for marker in tree.markers(state):
+        if isinstance(marker, tree.TensorRef) and marker.key not in tensors:
+            raise ValueError(f"the state refers to {marker.key}, which is not among the tensors")
+    return Manifest(
+        _text(body["id"], "id"),
+        _count(body["committed_ns"], "committed_ns"),
+        _count(body["ranks"], "ranks"),
+        _text(body["policy"], "policy"),
+        state,
+        tensors,
+        files,
+    )
+
+
+def _parse_file(entry: Any, tensors: dict[str, TensorInfo]) -> DataFile:
+    name = _text(entry["name"], "a file's name")
+    if not OUR_FILE.fullmatch(name) or not name.endswith(".safetensors"):
+        raise ValueError(f"it points to {name!r:.200}, which is not one of the data files inside its folder")
+    position = header_bytes = _count(entry["header_bytes"], f"the header size of {name}")
+    if not 8 < header_bytes <= 8 + MAX_HEADER_BYTES:
+        raise ValueError(f"{name} claims the absurd header size {header_bytes}")
+    pieces = []
+    for key, offset, shape, checksums in entry["pieces"]:
+        info = tensors[key]
+        piece = Piece(key, info.dtype, info.shape, _shape(offset, key), _shape(shape, key))
+        nbytes = piece.nbytes
+        if not nbytes or not contains(whole(info.shape), (piece.offset, piece.shape)):
+            raise ValueError(f"{piece} is empty or outside the shape {list(info.shape)}")
+        if len(_text(checksums, "a checksum")) != CHECKSUM_DIGITS * -(-nbytes // BLOCK_BYTES):
+            raise ValueError(f"{piece} claims a size of {nbytes} bytes, which its checksums do not cover")
+        pieces.append(StoredPiece(piece, name, position, checksums))
+        position += nbytes
+    if position != entry["bytes"]:
+        raise ValueError(f"{name} claims the size {entry['bytes']!r:.40}, but its pieces end at {position}")
+    return DataFile(name, position, header_bytes, _text(entry["header_checksum"], "a checksum"), pieces)

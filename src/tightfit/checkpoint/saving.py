@@ -1,0 +1,129 @@
+"""`save`: describe the state, agree on who writes what, apply the policy, write and commit."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from tightfit.checkpoint import background as pending
+from tightfit.checkpoint import commit
+from tightfit.checkpoint.background import SaveHandle
+from tightfit.checkpoint.collect import Collected, collect
+from tightfit.checkpoint.errors import CheckpointError
+from tightfit.checkpoint.folders import Folder, Location, folder_at
+from tightfit.checkpoint.layout import Assignment, Holding, Layout, Survey
+from tightfit.checkpoint.manifest import DataFile, Manifest, TensorInfo
+from tightfit.checkpoint.pieces import Box, Piece, contains, part_of
+from tightfit.checkpoint.policies import ByRank, Policy, apply_policy, description_of
+from tightfit.checkpoint.shares import host_bytes, small_parts
+from tightfit.checkpoint.team import Team, everyone
+from tightfit.checkpoint.writer import write_checkpoint
+from tightfit.device.snapshot import Snapshots, fingerprint, settle
+
+_snapshots = Snapshots()
+
+
+def save(
+    path: Location, state: Mapping[Any, Any], *, policy: Policy | None = None, background: bool = False
+) -> SaveHandle:
+    """Save `state` to the folder or fsspec URL `path`, replacing any checkpoint there atomically.
+
+    `state` is a nested dict of modules, optimizers, anything with `state_dict`, tensors and plain
+    values. Every rank calls this, and writes only its share. `policy` deals a rank's pieces into
+    files; the default is `ByRank()`. With `background=True` the call returns once the values are
+    copied to host memory, and a failure is raised by the handle's `wait()`, by the next `save` or
+    `load`, or at exit. A failure on any rank is a `CheckpointError` on all.
+    """
+    pending.finish()
+    team = everyone()
+    job = _Save(team, ByRank() if policy is None else policy)
+    keys = team.agree("save (describing the state)", lambda: job.describe(path, state), job.survey)
+    save_id, assignments = team.agree("save (comparing replicas)", lambda: job.fingerprints(keys), job.deal)
+    team.together("save (applying the policy)", lambda: job.arrange(assignments, snapshot=background))
+    if background:
+        return pending.start(lambda: job.write(save_id), job.folder.identity)
+    job.write(save_id)
+    return SaveHandle()
+
+
+class _Save:
+    """One rank's part in one save. `survey`, `deal` and `_manifest` run on rank 0 only."""
+
+    folder: Folder
+    _collected: Collected
+    _survey: Survey
+    _layout: Layout
+    _files: list[list[Piece]]
+
+    def __init__(self, team: Team, policy: Policy) -> None:
+        self._team, self._policy = team, policy
+        self._data: dict[str, list[tuple[Box, torch.Tensor]]] = defaultdict(list)
+
+    def describe(self, path: Location, state: object) -> tuple[str, Any, dict[str, Holding]]:
+        pending.raise_unreported()
+        if not callable(self._policy) or isinstance(self._policy, type):
+            raise CheckpointError(
+                f'save: policy must be ByRank(), MaxShardSize("2GB") or a function, not {self._policy!r:.80}'
+            )
+        self.folder = folder_at(path)
+        self._collected = collect(state)
+        shares = self._collected.shares
+        settle(tensor for share in shares.values() for _, tensor in share.parts)
+        holdings = {
+            key: Holding(TensorInfo(share.dtype, share.shape), [box for box, _ in share.parts], share.mesh)
+            for key, share in shares.items()
+        }
+        return str(self.folder), self._collected.state, holdings
+
+    def survey(self, reports: list[tuple[str, Any, dict[str, Holding]]]) -> list[list[str]]:
+        paths, states, holdings = zip(*reports, strict=True)
+        for rank, path in enumerate(paths):
+            if path != paths[0]:
+                raise CheckpointError(
+                    f"every rank must save to one path, but rank 0 gave {paths[0]} and rank {rank} {path}"
+                )
+        self._survey = Survey(states, holdings)
+        return self._survey.keys_to_compare()
+
+    def fingerprints(self, keys: list[str]) -> dict[str, list[int]]:
+        shares = self._collected.shares
+        return {key: [fingerprint(small_parts(tensor)) for _, tensor in shares[key].parts] for key in keys}
+
+    def deal(self, fingerprints: list[dict[str, list[int]]]) -> list[tuple[str, list[Assignment]]]:
+        self._layout = self._survey.layout(fingerprints)
+        save_id = commit.new_id()
+        return [(save_id, assignments) for assignments in self._layout.assignments]
+
+    def arrange(self, assignments: list[Assignment], snapshot: bool) -> None:
+        pieces = [assignment.piece for assignment in assignments]
+        self._files = apply_policy(self._policy, pieces)
+        shares = self._collected.shares
+        tensors = [_view(shares[given.local_key].parts, given.piece) for given in assignments]
+        if snapshot:
+            tensors = _snapshots.take(tensors)
+        for piece, tensor in zip(pieces, tensors, strict=True):
+            self._data[piece.key].append(((piece.offset, piece.shape), tensor))
+        # A background save must not keep the live tensors from being freed.
+        del self._collected
+
+    def write(self, save_id: str) -> None:
+        def source(piece: Piece) -> Iterator[memoryview]:
+            return host_bytes(_view(self._data[piece.key], piece))
+
+        def manifest_of(files: list[DataFile]) -> Manifest:
+            layout, policy = self._layout, description_of(self._policy)
+            return Manifest(
+                save_id, commit.now_ns(), self._team.size, policy, layout.state, layout.tensors, files
+            )
+
+        try:
+            write_checkpoint(self._team, self.folder, save_id, self._files, source, manifest_of)
+        finally:
+            # A stored error's traceback keeps this object alive.
+            self._data.clear()
+
+
+def _view(parts: list[tuple[Box, torch.Tensor]], piece: Piece) -> torch.Tensor:
+    box = piece.offset, piece.shape
+    return next(part_of(tensor, outer[0], box) for outer, tensor in parts if contains(outer, box))

@@ -1,0 +1,64 @@
+"""Write every rank's files and commit them, or leave the folder's checkpoint as it was."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+
+from tightfit.checkpoint import commit
+from tightfit.checkpoint.datafile import Source, write_data_file
+from tightfit.checkpoint.errors import failing_as
+from tightfit.checkpoint.folders import Folder
+from tightfit.checkpoint.manifest import DataFile, Manifest
+from tightfit.checkpoint.pieces import Piece
+from tightfit.checkpoint.team import Team
+
+_FILES_AT_ONCE = 2
+
+
+def write_checkpoint(
+    team: Team,
+    folder: Folder,
+    save_id: str,
+    files: Sequence[Sequence[Piece]],
+    source: Source,
+    manifest_of: Callable[[list[DataFile]], Manifest],
+) -> None:
+    """Write this rank's `files`. Rank 0 calls `manifest_of` with those of all ranks."""
+    publishing = False
+
+    def prepare() -> None:
+        with failing_as(f"cannot write to {folder}"):
+            folder.make()
+            if team.rank == 0:
+                lock.enter_context(folder.locked())
+                commit.clear_debris(folder)
+
+    def write_one(number: int) -> DataFile:
+        name = commit.data_file_name(save_id, team.rank, number)
+        return write_data_file(folder, name, files[number], source)
+
+    def write_all() -> list[DataFile]:
+        with ThreadPoolExecutor(_FILES_AT_ONCE, "tightfit-write") as pool:
+            return list(pool.map(write_one, range(len(files))))
+
+    def conclude(written: list[list[DataFile]]) -> list[None]:
+        nonlocal publishing
+        manifest = manifest_of([file for of_rank in written for file in of_rank])
+        commit.stage(folder, manifest)
+        publishing = True
+        commit.publish(folder, manifest)
+        # Before any rank returns: it may go straight on to prune this folder.
+        lock.close()
+        return [None] * team.size
+
+    with ExitStack() as lock:
+        team.together("save (preparing the folder)", prepare)
+        try:
+            team.agree("save (writing)", write_all, conclude)
+        except BaseException:
+            # A rename that reported failure may still have happened, and then these are the checkpoint.
+            if team.rank == 0 and not publishing:
+                # The first error is the one to report, and the next save clears what stays.
+                with suppress(Exception):
+                    commit.abandon(folder, save_id)
+            raise

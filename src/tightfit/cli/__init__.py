@@ -1,0 +1,1 @@
+"""The `tightfit` command. Each module here adds one subcommand."""
