@@ -4,7 +4,8 @@
         results = ranks.run(work, 3)  # calls work(3) on every rank; one result a rank
 
 `work` is any top-level function of a test file. Arguments and results must pickle. `shared(2)` gives
-ranks that stay up until pytest exits, so that the cost of importing torch is paid once.
+ranks that stay up until pytest exits, so that the cost of importing torch is paid once. A test under
+`@on_ranks(2)` runs its whole body on each of those.
 """
 
 import atexit
@@ -19,7 +20,7 @@ import tempfile
 import time
 import traceback
 from datetime import timedelta
-from functools import cache
+from functools import cache, wraps
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -102,6 +103,20 @@ def shared(count):
     return _shared[count]
 
 
+def on_ranks(count):
+    """Make a test run on every one of `shared(count)`."""
+
+    def decorate(body):
+        @wraps(body)
+        def test(**arguments):
+            shared(count).run(body, **arguments)
+
+        test.body_on_rank = body
+        return test
+
+    return decorate
+
+
 @cache
 def _module_at(path):
     # pytest imports test files under names that another process cannot import.
@@ -129,7 +144,8 @@ def _serve(descriptor, rank, count, timeout, backend, folder):
         except EOFError:
             return
         try:
-            answer = pickle.dumps((True, getattr(_module_at(path), name)(*args, **kwargs)))
+            work = getattr(_module_at(path), name)
+            answer = pickle.dumps((True, getattr(work, "body_on_rank", work)(*args, **kwargs)))
         except BaseException:  # pytest's own failures are not Exceptions
             answer = pickle.dumps((False, traceback.format_exc()))
         connection.send_bytes(answer)

@@ -8,6 +8,7 @@ each owner. Half-precision gradients are summed in fp32 either way.
 import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,6 +21,9 @@ from tightfit.zero.partition import Bucket, Part, working_dtype
 
 # A part's elements on this rank, flat. None reads as zeros, and is not written.
 Locate = Callable[[Part], Tensor | None]
+
+# On gloo, a part this large costs less as a broadcast of its own than copied into a buffer and out again.
+_IN_PLACE_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -95,21 +99,18 @@ def form_team(group: object, device: torch.device) -> Team:
 
 
 class Reduction:
-    """One bucket's gradients on their way to their owners. The constructor copies them and starts."""
+    """One bucket's gradients on their way to their owners. The constructor starts them."""
 
     def __init__(self, team: Team, bucket: Bucket, locate: Locate) -> None:
-        self._team = team
+        self._team, self._parts, self._size = team, bucket.parts[team.rank], bucket.sizes[team.rank]
+        self._empty = partial(torch.empty, dtype=working_dtype(bucket.dtype), device=team.device)
         self._works: list[Any] = []
+        self._sum = self._empty(0)
         self._sent: Tensor | None = None
         self._received: Tensor | None = None
-        self._sum = torch.empty(
-            max(bucket.sizes) if team.native and bucket.even else bucket.sizes[team.rank],
-            dtype=working_dtype(bucket.dtype),
-            device=team.device,
-        )
-        self._size = bucket.sizes[team.rank]
+        self._own: dict[Part, Tensor] = {}
         if team.shards is None:
-            _pack(bucket.parts[0], locate, self._sum)
+            self._sum = _pack(self._parts, locate, self._empty(self._size))
         elif not team.native:
             self._exchange(bucket, locate)
         elif bucket.even:
@@ -122,16 +123,20 @@ class Reduction:
         others = [part for rank, parts in enumerate(bucket.parts) if rank != team.rank for part in parts]
         sending, receiving = list(bucket.sizes), [self._size] * team.size
         sending[team.rank] = receiving[team.rank] = 0
-        self._sent = _pack(others, locate, self._sum.new_empty(sum(sending), dtype=bucket.dtype))
-        self._received = self._sent.new_empty(sum(receiving))
+        self._sent = _pack(others, locate, self._empty(sum(sending), dtype=bucket.dtype))
+        self._received = self._empty(sum(receiving), dtype=bucket.dtype)
         self._works.append(
             dist.all_to_all_single(self._received, self._sent, receiving, sending, team.shards, async_op=True)
         )
-        _pack(bucket.parts[team.rank], locate, self._sum)
+        for part in self._parts:
+            if (gradient := locate(part)) is not None:
+                # A view would keep alive the other ranks' parts of the same gradient.
+                self._own[part] = gradient if part.whole else gradient.clone()
 
     def _scatter(self, bucket: Bucket, locate: Locate) -> None:
-        self._sent = self._sum.new_empty(self._team.size * len(self._sum))
-        for parts, share in zip(bucket.parts, self._sent.split(len(self._sum)), strict=True):
+        width = max(bucket.sizes)
+        self._sum, self._sent = self._empty(width), self._empty(self._team.size * width)
+        for parts, share in zip(bucket.parts, self._sent.split(width), strict=True):
             _pack(parts, locate, share)
         self._works.append(
             reduce_scatter_single(_real(self._sum), _real(self._sent), group=self._team.shards, async_op=True)
@@ -141,7 +146,7 @@ class Reduction:
         team = self._team
         sending = list(bucket.sizes)
         sending[team.rank] = 0
-        self._sent = self._sum.new_empty(sum(sending))
+        self._sum, self._sent = self._empty(self._size), self._empty(sum(sending))
         for owner, (parts, share) in enumerate(zip(bucket.parts, self._sent.split(sending), strict=True)):
             if parts:
                 packed = _real(_pack(parts, locate, self._sum if owner == team.rank else share))
@@ -150,10 +155,16 @@ class Reduction:
     def cross_replicas(self) -> None:
         """Finish the sum within the shard group, and start the one across replicas."""
         _wait(self._works)
+        self._sent = None
         if self._received is not None:
-            for row in self._received.view(self._team.size - 1, self._size):
+            first, *rest = self._received.view(self._team.size - 1, self._size)
+            self._sum = first.to(self._sum.dtype, copy=bool(rest))
+            for row in rest:
                 self._sum.add_(row)
-        self._sent = self._received = None
+            for own, slot in _match(self._parts, self._own.get, self._sum):
+                if own is not None:
+                    slot.add_(own)
+            self._received, self._own = None, {}
         if self._team.replicas is not None and self._size:
             self._works.append(dist.all_reduce(self._sum, group=self._team.replicas, async_op=True))
 
@@ -164,47 +175,62 @@ class Reduction:
 
 
 def reduction_bytes(team: Team, bucket: Bucket) -> int:
-    """Return the size of the buffers that a `Reduction` holds beside its result."""
+    """Return the most that a `Reduction` holds at once, its result included."""
     own, elements = bucket.sizes[team.rank], sum(bucket.sizes)
+    narrow, wide = bucket.dtype.itemsize, working_dtype(bucket.dtype).itemsize
     if team.shards is None:
-        return 0
+        return own * wide
     if team.native:
-        return (elements + team.size) * working_dtype(bucket.dtype).itemsize
-    widened = own * 4 if working_dtype(bucket.dtype) != bucket.dtype else 0
-    return (elements + (team.size - 2) * own) * bucket.dtype.itemsize + widened
+        return (elements + team.size + own) * wide
+    # The sum takes the place of what was sent. Adding half precision to it makes a widened copy.
+    summing = own * wide * (2 if wide > narrow else team.size > 2)
+    return team.size * own * narrow + max((elements - own) * narrow, summing)
 
 
 class Gather:
-    """One bucket's values on their way from their owners to every rank of the shard group."""
+    """One bucket's values on their way from their owners to where `locate` says, on every other rank.
+
+    `locate` must give None for the same parts on all ranks.
+    """
 
     def __init__(self, team: Team, bucket: Bucket, locate: Locate, dtype: torch.dtype) -> None:
-        self._team, self._bucket = team, bucket
         self._works: list[Any] = []
-        self._shares: Sequence[Tensor] = ()
+        self._arriving: list[tuple[Tensor | None, Tensor]] = []
         if team.shards is None:
             return
         at_once = team.native and bucket.even
-        sizes = [max(bucket.sizes)] * team.size if at_once else bucket.sizes
+        packed = [[part for part in parts if _is_packed(team, part)] for parts in bucket.parts]
+        sizes = [max(bucket.sizes) if at_once else sum(part.size for part in parts) for parts in packed]
         buffer = torch.empty(sum(sizes), dtype=dtype, device=team.device)
-        self._shares = buffer.split(sizes)
-        own = _pack(bucket.parts[team.rank], locate, self._shares[team.rank])
+        shares = buffer.split(sizes)
+        own = _pack(packed[team.rank], locate, shares[team.rank])
         if at_once:
             self._works.append(all_gather_single(_real(buffer), _real(own), team.shards, async_op=True))
-        else:
-            self._works += [
-                dist.broadcast(_real(share), group=team.shards, group_src=owner, async_op=True)
-                for owner, share in enumerate(self._shares)
-                if len(share)
-            ]
+        for owner, (parts, share) in enumerate(zip(bucket.parts, shares, strict=True)):
+            if owner != team.rank:
+                self._arriving += _match(packed[owner], locate, share)
+            if not at_once:
+                self._works += [
+                    dist.broadcast(_real(tensor), group=team.shards, group_src=owner, async_op=True)
+                    for tensor in (share, *(locate(part) for part in parts if not _is_packed(team, part)))
+                    if tensor is not None and len(tensor)
+                ]
 
-    def deliver(self, locate: Locate) -> None:
-        """Wait, and copy the other ranks' parts to where `locate` says."""
+    def deliver(self) -> None:
+        """Return when the other ranks' parts are in place."""
         _wait(self._works)
-        for owner, share in enumerate(self._shares):
-            if owner != self._team.rank:
-                places = _match(self._bucket.parts[owner], locate, share)
-                _copy([(tensor, slot) for tensor, slot in places if tensor is not None])
-        self._shares = ()
+        _copy([(tensor, slot) for tensor, slot in self._arriving if tensor is not None])
+        self._arriving = []
+
+
+def gather_bytes(team: Team, bucket: Bucket) -> int:
+    """Return the size of the buffer that a `Gather` of weights holds."""
+    packed = sum(part.size for parts in bucket.parts for part in parts if _is_packed(team, part))
+    return 0 if team.shards is None else (packed + team.size) * bucket.dtype.itemsize
+
+
+def _is_packed(team: Team, part: Part) -> bool:
+    return team.native or part.size * part.param.itemsize < _IN_PLACE_BYTES
 
 
 def _match(parts: Sequence[Part], locate: Locate, buffer: Tensor) -> list[tuple[Tensor | None, Tensor]]:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from tightfit.zero import gradients
-from tightfit.zero.collectives import Team, reduction_bytes
+from tightfit.zero.collectives import Team, gather_bytes, reduction_bytes
 from tightfit.zero.kinds import Kind, StateForecast
 from tightfit.zero.local import LocalGradients
 from tightfit.zero.partition import Bucket, Bundle, Part, Partition, working_dtype
@@ -131,8 +131,7 @@ class Accountant:
         update = max(updates, default=0) if self._kind.by_bucket else sum(updates)
         copies = [sum(p.nbytes for p in bundle.params if not p.is_contiguous()) for bundle in bundles]
         update += 3 * max(copies, default=0) if self._kind.by_bucket else 2 * sum(copies)
-        if team.shards is not None:
-            update += 2 * max((sum(bucket.sizes) * bucket.dtype.itemsize for bucket in buckets), default=0)
+        update += 2 * max((gather_bytes(team, bucket) for bucket in buckets), default=0)
         on_device = share.staging is None
         return _Sizes(
             sum(now.values()) * on_device,
@@ -159,16 +158,10 @@ class Accountant:
         return scratch + _STAGED_BUCKETS * staged
 
     def _flying_bytes(self, bundles: list[Bundle]) -> int:
-        def cost(bucket: Bucket) -> int:
-            # The result counts too: when gradients accumulate, it exists beside the shards.
-            return reduction_bytes(self._team, bucket) + sum(
-                map(_working_bytes, bucket.parts[self._team.rank])
-            )
-
-        largest = max((cost(bucket) for bundle in bundles for bucket in bundle.buckets), default=0)
+        # The result counts too: when gradients accumulate, it exists beside the shards.
+        costs = [reduction_bytes(self._team, bucket) for bundle in bundles for bucket in bundle.buckets]
         burst = max((min(len(bundle.buckets), LONGEST_BURST) for bundle in bundles), default=0)
-        buckets = sum(len(bundle.buckets) for bundle in bundles)
-        return largest * min(buckets, burst + 1 + (self._team.replicas is not None))
+        return sum(sorted(costs, reverse=True)[: burst + 1 + (self._team.replicas is not None)])
 
 
 def _waiting_bytes(bundles: list[Bundle]) -> int:

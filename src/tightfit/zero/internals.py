@@ -53,6 +53,12 @@ def step_without_hooks(optimizer: torch.optim.Optimizer) -> None:
     optimizer._opt_called = True  # type: ignore[attr-defined]
 
 
+def replace_step(optimizer: torch.optim.Optimizer, step: Callable[..., Any]) -> None:
+    """Give this one optimizer another `step`, which its schedulers will neither wrap nor warn about."""
+    step._wrapped_by_lr_sched = True  # type: ignore[attr-defined]
+    optimizer.step = step  # type: ignore[method-assign]
+
+
 def set_gradient(param: Tensor, gradient: Tensor) -> None:
     """Make `gradient` the `.grad` of `param`, even if its dtype is wider."""
     param.grad = gradient.new_empty((), dtype=param.dtype).expand(param.shape)

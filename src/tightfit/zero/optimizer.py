@@ -16,6 +16,7 @@ from tightfit.device.staging import staging_for
 from tightfit.zero import agreement, gradients, packing
 from tightfit.zero.collectives import form_team
 from tightfit.zero.footprint import Accountant, Footprint, Memory
+from tightfit.zero.internals import replace_step
 from tightfit.zero.kinds import classify
 from tightfit.zero.local import LocalGradients
 from tightfit.zero.partition import Partition, working_dtype
@@ -95,7 +96,7 @@ class ShardedOptimizer(Optimizer):
             raise TypeError(
                 f"shard: optimizer must be a torch.optim.Optimizer, not a {type(optimizer).__name__}"
             )
-        if vars(optimizer).get("_tightfit_sharded"):
+        if vars(optimizer).get("step") is _refuse_step:
             raise ValueError("shard: this optimizer was sharded before; use the one that shard returned")
         if stage not in (1, 2):
             raise ValueError(f"shard: stage={stage!r} must be 1 or 2; to shard the weights too, use FSDP2")
@@ -133,7 +134,7 @@ class ShardedOptimizer(Optimizer):
             "max_grad_norm": max_grad_norm,
         }
         self._enrol([f"{name}={value!r}" for name, value in settings.items()], roster.others(model))
-        optimizer._tightfit_sharded = True  # type: ignore[attr-defined]
+        replace_step(optimizer, _refuse_step)
         self._wrapped = optimizer
 
     def _enrol(self, facts: list[str], others: Mapping[str, Tensor]) -> None:
@@ -278,6 +279,13 @@ class ShardedOptimizer(Optimizer):
         raise TypeError(
             "a ShardedOptimizer cannot be pickled or copied; use its state_dict(), or tightfit.save"
         )
+
+
+def _refuse_step(*args: Any, **kwargs: Any) -> NoReturn:
+    raise RuntimeError(
+        "this optimizer was given to tightfit.shard and holds only a share of the state; "
+        "step the one that shard returned, as in optimizer = tightfit.shard(optimizer, model)"
+    )
 
 
 def _check_norm(value: object, argument: str) -> None:

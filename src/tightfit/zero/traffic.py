@@ -85,7 +85,7 @@ class Traffic:
             for part in bucket.parts[self._team.rank]:
                 if (target := locate(part)) is not None:
                     target.copy_(holdings[part.param].shards[part])
-            self._flying.append(partial(Gather(self._team, bucket, locate, dtype).deliver, locate))
+            self._flying.append(Gather(self._team, bucket, locate, dtype).deliver)
             _finish(self._flying, keep=int(self._overlap))
 
     @torch.no_grad()

@@ -147,7 +147,7 @@ class Update:
             staging.store(targets, sources)
 
     def _deliver(self, bucket: Bucket, gather: Gather) -> None:
-        gather.deliver(self._locate)
+        gather.deliver()
         for part in (part for parts in bucket.parts for part in parts):
             if part.stop == part.param.numel() and part.param in self._used:
                 weights = self._weights.pop(part.param)
