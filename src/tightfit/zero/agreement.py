@@ -1,6 +1,7 @@
 """Starting level: ranks check that they have the same model, then take rank 0's values."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from itertools import zip_longest
 from typing import Any
 
@@ -16,19 +17,23 @@ def describe(name: str, tensor: Tensor) -> str:
     return f"{name} ({list(tensor.shape)}, {tensor.dtype}{frozen})"
 
 
+@contextmanager
+def refusing_together(team: Team) -> Iterator[None]:
+    """Pass a refusal raised inside to the other ranks, which are on their way to `require_same`."""
+    try:
+        yield
+    except (TypeError, ValueError) as refusal:
+        with suppress(RuntimeError):  # the others may be gone, and the refusal is the cause to report
+            _versions(team, str(refusal))
+        raise
+
+
 def require_same(team: Team, facts: Sequence[str]) -> None:
     """Raise on every rank unless all ranks give the same `facts`."""
-    if not team.groups:
-        return
-    # Each distinct list travels on once, under the lowest rank that has it.
-    versions = {tuple(facts): dist.get_rank()}
-    for group in team.groups:
-        gathered: list[Any] = [None] * group.size()
-        with torch.accelerator.device_index(team.device.index):
-            dist.all_gather_object(gathered, versions, group)
-        versions = {}
-        for version, rank in (item for each in gathered for item in each.items()):
-            versions.setdefault(version, rank)
+    versions = _versions(team, tuple(facts))
+    for version, rank in versions.items():
+        if isinstance(version, str):
+            raise ValueError(f"shard: rank {rank} refused its arguments: {version.removeprefix('shard: ')}")
     if len(versions) > 1:
         (first, first_rank), (second, second_rank), *_ = versions.items()
         ours, theirs = next((a, b) for a, b in zip_longest(first, second, fillvalue="nothing") if a != b)
@@ -36,6 +41,19 @@ def require_same(team: Team, facts: Sequence[str]) -> None:
             f"shard: the ranks differ: rank {first_rank} has {ours} where rank {second_rank} has {theirs}; "
             "build the same model and optimizer on every rank, and give shard the same arguments"
         )
+
+
+def _versions(team: Team, own: Sequence[str]) -> dict[Sequence[str], int]:
+    """Return each distinct value that a rank gave, with the first rank that gave it."""
+    versions = {own: dist.get_rank() if team.groups else 0}
+    for group in team.groups:
+        gathered: list[Any] = [None] * group.size()
+        with torch.accelerator.device_index(team.device.index):
+            dist.all_gather_object(gathered, versions, group)
+        versions = {}
+        for version, rank in (item for each in gathered for item in each.items()):
+            versions.setdefault(version, rank)
+    return versions
 
 
 @torch.no_grad()

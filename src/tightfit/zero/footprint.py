@@ -15,7 +15,7 @@ from tightfit.zero.local import LocalGradients
 from tightfit.zero.partition import Bucket, Bundle, Part, Partition, working_dtype
 from tightfit.zero.reducer import Reducer
 from tightfit.zero.share import Share, has_master
-from tightfit.zero.traffic import LONGEST_BURST, published_dtype
+from tightfit.zero.traffic import LONGEST_BURST
 
 # Weight-sized temporaries of one update. Adam makes two, and one more each for L2 decay and `maximize`.
 _TEMPORARIES = 4
@@ -118,7 +118,7 @@ class Accountant:
             return reducing + waiting, sizes.flying_bytes, True
         whole = sum(param.nbytes for param in trainable if param in sharded and sharded[param].local is None)
         if reducer.stage == 1:
-            whole += sum(p.numel() * published_dtype(p.dtype).itemsize - p.nbytes for p in trainable)
+            whole += sum(p.numel() * gradients.shown_dtype(p.dtype).itemsize - p.nbytes for p in trainable)
         return whole + reducing, reducing, False
 
     def _measure(self, groups: Mapping[Tensor, dict[str, Any]]) -> _Sizes:

@@ -3,6 +3,9 @@
 A parameter's `.grad` is the only owner of its gradient, so `model.zero_grad()` frees it like any other.
 It is a plain tensor when this rank has all of it (one process, or stage 1), and otherwise a
 `ShardedGradient`, which can be zeroed and scaled and refuses everything else.
+
+Two readers of `.grad.dtype` want different answers. GradScaler refuses fp16, and Dynamo stops capturing
+at a parameter whose gradient has another dtype. So both classes here give Dynamo the parameter's.
 """
 
 import weakref
@@ -14,6 +17,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from tightfit.zero.internals import is_tracing, keep_out_of_graphs
 from tightfit.zero.partition import Part, working_dtype
 
 aten = torch.ops.aten
@@ -41,6 +45,7 @@ class Holding:
     """This rank's hold on one gradient: the true one is `shards`, plus the mean of all ranks' `local`."""
 
     keeper: Callable[[], Keeper | None]
+    param: Callable[[], Tensor | None]
     local: Tensor | None = None
     shards: dict[Part, Tensor] = field(default_factory=dict)
     used: bool = False  # this rank contributed since the gradient was last set to None
@@ -62,8 +67,7 @@ class ShardedGradient(Tensor):
 
     @property
     def dtype(self) -> torch.dtype:  # type: ignore[override]
-        """The dtype of the shards. Autograd needs the parameter's underneath; GradScaler refuses fp16."""
-        return working_dtype(_true_dtype(self))
+        return _true_dtype(self) if is_tracing() else shown_dtype(_true_dtype(self))
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"ShardedGradient(shape={tuple(self.shape)}, dtype={self.dtype})"
@@ -89,6 +93,40 @@ class ShardedGradient(Tensor):
             "To clip, call optimizer.clip_grad_norm_(max_norm) or pass max_grad_norm to shard; to step, use "
             "the optimizer that shard returned; to have whole gradients after backward, pass stage=1"
         )
+
+
+class WideGradient(Tensor):
+    """The fp32 `.grad` of a half-precision parameter. To all but Dynamo it is an ordinary tensor."""
+
+    narrow_dtype: torch.dtype
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @property
+    def dtype(self) -> torch.dtype:  # type: ignore[override]
+        return self.narrow_dtype if is_tracing() else _true_dtype(self)
+
+    def __deepcopy__(self, memo: object) -> Tensor:
+        return self.detach().clone()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.detach().__reduce_ex__(protocol)
+
+
+def shown_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Return the dtype of an averaged `.grad`, for a parameter of `dtype`."""
+    return torch.float32 if dtype == torch.float16 else dtype
+
+
+def assign(param: Tensor, gradient: Tensor) -> None:
+    """Make `gradient` the `.grad` of `param`, even if its dtype is wider."""
+    if gradient.dtype == param.dtype:
+        param.grad = gradient
+        return
+    keep_out_of_graphs(WideGradient)
+    # Autograd checks the dtype on assignment, but not on a later change of `.data`.
+    wide = Tensor._make_subclass(WideGradient, gradient.new_empty((), dtype=param.dtype).expand(param.shape))
+    wide.narrow_dtype, param.grad = param.dtype, wide
+    wide.data = gradient
 
 
 def _true_dtype(tensor: Tensor) -> torch.dtype:
@@ -118,7 +156,9 @@ def take_over(param: Tensor, parts: list[Part], keeper: Keeper) -> Holding:
     """Make `param.grad` a `ShardedGradient` of the same value. `parts` are those that this rank owns."""
     holding = holding_of(param)
     if holding is None:
-        holding = Holding(weakref.ref(keeper), unreduced(param), used=param.grad is not None)
+        holding = Holding(
+            weakref.ref(keeper), weakref.ref(param), unreduced(param), used=param.grad is not None
+        )
         if hasattr(param.grad, AVERAGED):
             holding.shards = {part: read(part).detach().clone() for part in parts}
         param.grad = ShardedGradient(param, holding)
@@ -161,5 +201,5 @@ def follow_(exact: Tensor, rounded: Tensor) -> Tensor:
 def refuse_sparse(name: str) -> RuntimeError:
     return RuntimeError(
         f"shard: {name} has a sparse gradient, which cannot be sharded, so no weight was changed; "
-        "build its layer with sparse=False, or give it to an optimizer of its own"
+        "build its layer with sparse=False"
     )

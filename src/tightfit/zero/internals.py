@@ -59,7 +59,11 @@ def replace_step(optimizer: torch.optim.Optimizer, step: Callable[..., Any]) -> 
     optimizer.step = step  # type: ignore[method-assign]
 
 
-def set_gradient(param: Tensor, gradient: Tensor) -> None:
-    """Make `gradient` the `.grad` of `param`, even if its dtype is wider."""
-    param.grad = gradient.new_empty((), dtype=param.dtype).expand(param.shape)
-    param.grad.data = gradient
+def is_tracing() -> bool:
+    """Whether this thread is inside `torch.compile`'s compiler, as opposed to the code that it made."""
+    return torch._guards.TracingContext.try_get() is not None
+
+
+def keep_out_of_graphs(subclass: type[Tensor]) -> None:
+    """Make Dynamo leave operations on tensors of this class to eager PyTorch."""
+    torch._dynamo.config.nontraceable_tensor_subclasses.add(subclass)

@@ -41,8 +41,8 @@ class Kind:
         return self.known or self.layout == "slices"
 
 
-def classify(optimizer: optim.Optimizer, layout: str) -> Kind:
-    """Resolve `layout` for this optimizer, or refuse the two."""
+def classify(optimizer: optim.Optimizer, layout: str, staged: bool) -> Kind:
+    """Resolve `layout` for this optimizer, or refuse the two. `staged` state visits the device by bucket."""
     name = type(optimizer).__name__
     if layout not in _LAYOUTS:
         raise ValueError(f"shard: layout={layout!r} is not one of {', '.join(map(repr, _LAYOUTS))}")
@@ -60,7 +60,13 @@ def classify(optimizer: optim.Optimizer, layout: str) -> Kind:
         )
     if layout == "auto":
         layout = "slices" if type(optimizer) in _ELEMENTWISE else "whole"
-    return Kind(layout, type(optimizer) in _ELEMENTWISE + _MATRIXWISE)
+    kind = Kind(layout, type(optimizer) in _ELEMENTWISE + _MATRIXWISE)
+    if staged and not kind.by_bucket:
+        raise ValueError(
+            f"shard: state_device needs {name} to step one bucket at a time, which is not known to be safe; "
+            'if it is element-wise, say so with layout="slices"'
+        )
+    return kind
 
 
 class StateForecast:

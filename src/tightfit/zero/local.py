@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from tightfit.zero.gradients import refuse_sparse
+from tightfit.zero.gradients import assign, refuse_sparse
 from tightfit.zero.internals import accumulator_of
 from tightfit.zero.partition import Bundle, working_dtype
 
@@ -49,5 +49,7 @@ class LocalGradients:
 
 def _widen(reference: "weakref.ref[Tensor]", *_: Any) -> None:
     param = reference()
-    if param is not None and param.grad is not None and param.grad.dtype != torch.float32:
-        param.grad.data = param.grad.data.float()
+    if param is None or param.grad is None or param.grad.layout != torch.strided:
+        return
+    if param.grad.itemsize == param.itemsize:
+        assign(param, param.grad.detach().float())

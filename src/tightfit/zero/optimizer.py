@@ -21,8 +21,8 @@ from tightfit.zero.kinds import classify
 from tightfit.zero.local import LocalGradients
 from tightfit.zero.partition import Partition, working_dtype
 from tightfit.zero.reducer import Reducer
-from tightfit.zero.roster import Roster
-from tightfit.zero.share import Share, StateRecord
+from tightfit.zero.roster import Roster, device_of
+from tightfit.zero.share import Share, StateRecord, require_elementwise
 from tightfit.zero.update import Update
 
 
@@ -98,22 +98,21 @@ class ShardedOptimizer(Optimizer):
             )
         if vars(optimizer).get("step") is _refuse_step:
             raise ValueError("shard: this optimizer was sharded before; use the one that shard returned")
-        if stage not in (1, 2):
-            raise ValueError(f"shard: stage={stage!r} must be 1 or 2; to shard the weights too, use FSDP2")
-        if max_grad_norm is not None:
-            _check_norm(max_grad_norm, "shard: max_grad_norm")
+        device = device_of(optimizer.param_groups)
+        with torch.accelerator.device_index(device.index):
+            self._team = team = form_team(group, device)
+        with agreement.refusing_together(team):
+            if stage not in (1, 2):
+                raise ValueError(
+                    f"shard: stage={stage!r} must be 1 or 2; to shard the weights too, use FSDP2"
+                )
+            if max_grad_norm is not None:
+                _check_norm(max_grad_norm, "shard: max_grad_norm")
+            self._bucket_bytes = parse_size(bucket_size, "shard: bucket_size")
+            self._roster = roster = Roster(model, optimizer.param_groups)
+            staging = staging_for(device, state_device, "shard: state_device")
+            self._kind = kind = classify(optimizer, layout, staged=staging is not None)
         self._max_grad_norm, self._overlap = max_grad_norm, bool(overlap)
-        self._bucket_bytes = parse_size(bucket_size, "shard: bucket_size")
-        self._kind = kind = classify(optimizer, layout)
-        self._roster = roster = Roster(model, optimizer.param_groups)
-        staging = staging_for(roster.device, state_device, "shard: state_device")
-        if staging is not None and not kind.by_bucket:
-            raise ValueError(
-                f"shard: state_device needs {type(optimizer).__name__} to step one bucket at a time, which "
-                'is not known to be safe; if it is element-wise, say so with layout="slices"'
-            )
-        with torch.accelerator.device_index(roster.device.index):
-            self._team = team = form_team(group, roster.device)
         self._partition = Partition(kind.layout, team.size, self._bucket_bytes)
         self._share = Share(optimizer, team.rank, staging)
         self._reducer = (
@@ -133,14 +132,16 @@ class ShardedOptimizer(Optimizer):
             "overlap": self._overlap,
             "max_grad_norm": max_grad_norm,
         }
-        self._enrol([f"{name}={value!r}" for name, value in settings.items()], roster.others(model))
+        self._enrol([f"{name}={value!r}" for name, value in settings.items()], roster.others())
         replace_step(optimizer, _refuse_step)
         self._wrapped = optimizer
 
     def _enrol(self, facts: list[str], others: Mapping[str, Tensor]) -> None:
         """Check, broadcast and place the parameters that are new in `param_groups`."""
-        self._reducer.finish_backward()
-        fresh = self._roster.newcomers(self.param_groups)
+        with agreement.refusing_together(self._team):
+            fresh = self._roster.newcomers(self.param_groups)
+            for param in fresh if self._kind.layout == "slices" else ():
+                require_elementwise(param, self.state.get(param, {}))
         groups = self._groups_by_param()
         number = {id(group): index for index, group in enumerate(self.param_groups)}
         facts = [
@@ -159,12 +160,14 @@ class ShardedOptimizer(Optimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group, with rank 0's weights. Every rank calls it; existing state stays where it is."""
-        self._wrapped.param_groups = self.param_groups
-        self._wrapped.add_param_group(param_group)
+        self._reducer.finish_backward()
+        self._wrapped.param_groups, count = self.param_groups, len(self.param_groups)
         try:
+            with agreement.refusing_together(self._team):
+                self._wrapped.add_param_group(param_group)
             self._enrol([], {})
         except (TypeError, ValueError):
-            self.param_groups.pop()
+            del self.param_groups[count:]
             raise
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:

@@ -254,8 +254,9 @@ class Reducer:
     def unscale(self, given: list[Tensor], found_inf: Tensor, inverse_scale: Tensor) -> None:
         """GradScaler's check and unscale, with the verdict shared so that all ranks skip a step or none."""
         # Settling can bring gradients that only other ranks had, and which the scaler therefore missed.
-        listed = {id(gradient) for gradient in given}
-        params = [param for param in self._nodes if param.grad is None or id(param.grad) in listed]
+        # And the scaler lists all dtypes first, so an earlier call may have replaced what this one is given.
+        listed = {id(each.holding.param() if isinstance(each, ShardedGradient) else each) for each in given}
+        params = [p for p in self._nodes if p.grad is None or id(p) in listed or id(p.grad) in listed]
         self.settle()
         for param in params:
             for tensor in gradients.tensors_in(param.grad):

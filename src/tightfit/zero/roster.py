@@ -10,25 +10,31 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 Groups = list[dict[str, Any]]
 
 
+def device_of(groups: Groups) -> torch.device:
+    """Return where the first parameter that has values is."""
+    devices = (param.device for group in groups for param in group["params"] if not param.is_meta)
+    return next(devices, torch.device("cpu"))
+
+
 class Roster:
     def __init__(self, model: nn.Module | None, groups: Groups) -> None:
         if model is not None and not isinstance(model, nn.Module):
             raise TypeError(f"shard: model must be an nn.Module, not a {type(model).__name__}")
         if model is not None and any(isinstance(each, DistributedDataParallel) for each in model.modules()):
             raise TypeError("shard: it replaces DistributedDataParallel; pass the model without that wrapper")
+        for name, tensor in _named_tensors(model):
+            _require_values(name, tensor)
         self._model = model
         self._params = {param: None for group in groups for param in group["params"]}
         if not self._params:
             raise ValueError("shard: the optimizer has no parameters")
-        self.device: torch.device = next(iter(self._params)).device
+        self.device = device_of(groups)
         self.names: dict[Tensor, str] = {}
         self._forms: dict[Tensor, tuple[Any, ...]] = {}
-        self.newcomers(groups)
 
-    def others(self, model: nn.Module | None) -> dict[str, Tensor]:
+    def others(self) -> dict[str, Tensor]:
         """Return the model's buffers, and its parameters that the optimizer does not have."""
-        named = [] if model is None else [*model.named_parameters(), *model.named_buffers()]
-        return {name: tensor for name, tensor in named if tensor not in self._params}
+        return {name: tensor for name, tensor in _named_tensors(self._model) if tensor not in self._params}
 
     def newcomers(self, groups: Groups) -> dict[Tensor, str]:
         """Return the names of the parameters not yet admitted, in model order, or refuse one of them."""
@@ -44,8 +50,7 @@ class Roster:
         ordered: dict[Tensor, str] = {param: name for name, param in in_model if param in names}
         ordered |= {param: name for param, name in names.items() if param not in ordered}
         for param, name in ordered.items():
-            if nn.parameter.is_lazy(param) or param.is_meta:
-                raise ValueError(f"shard: {name} has no values yet; materialise the model first")
+            _require_values(name, param)
             if is_traceable_wrapper_subclass(param) or param.layout != torch.strided:
                 raise TypeError(
                     f"shard: {name} is a {type(param.data).__name__} with layout {param.layout}, but only "
@@ -77,6 +82,15 @@ class Roster:
                     f"shard: {self.names[param]} was {form} when the optimizer was sharded, and is now "
                     f"{_form(param)}; move, cast and resize the model before calling shard"
                 )
+
+
+def _named_tensors(model: nn.Module | None) -> list[tuple[str, Tensor]]:
+    return [] if model is None else [*model.named_parameters(), *model.named_buffers()]
+
+
+def _require_values(name: str, tensor: Tensor) -> None:
+    if nn.parameter.is_lazy(tensor) or tensor.is_meta:
+        raise ValueError(f"shard: {name} has no values yet; materialise the model first")
 
 
 def _form(param: Tensor) -> tuple[Any, ...]:

@@ -143,16 +143,23 @@ def has_master(part: Part) -> bool:
 
 def cut(part: Part, whole: Mapping[str, Any]) -> dict[str, Any]:
     """Return the part's share of the state of its whole parameter."""
-    state = dict(whole)
-    for name, value in whole.items():
-        if not part.whole and isinstance(value, Tensor) and value.ndim:
-            if value.shape != part.param.shape:
-                raise ValueError(
-                    f"shard: the state {name!r} has shape {tuple(value.shape)} for a parameter of shape "
-                    f'{tuple(part.param.shape)}, so it cannot be cut into slices; pass layout="whole"'
-                )
-            state[name] = part.of(value)
-    return state
+    if part.whole:
+        return dict(whole)
+    require_elementwise(part.param, whole)
+    return {name: part.of(value) if has_axes(value) else value for name, value in whole.items()}
+
+
+def require_elementwise(param: Tensor, state: Mapping[str, Any]) -> None:
+    for name, value in state.items():
+        if has_axes(value) and value.shape != param.shape:
+            raise ValueError(
+                f"shard: the state {name!r} has shape {tuple(value.shape)} for a parameter of shape "
+                f'{tuple(param.shape)}, so it cannot be cut into slices; pass layout="whole"'
+            )
+
+
+def has_axes(value: object) -> bool:
+    return isinstance(value, Tensor) and value.ndim > 0
 
 
 def _proxy_for(part: Part) -> Tensor:

@@ -12,17 +12,11 @@ import torch
 from torch import Tensor
 
 from tightfit.zero.collectives import Gather, Reduction, Team
-from tightfit.zero.gradients import AVERAGED, Holding
-from tightfit.zero.internals import set_gradient
+from tightfit.zero.gradients import AVERAGED, Holding, assign, shown_dtype
 from tightfit.zero.partition import Bucket, Bundle, Part
 
 # A large parameter's buckets are all ready at once. Waiting for each would stall backward.
 LONGEST_BURST = 4
-
-
-def published_dtype(dtype: torch.dtype) -> torch.dtype:
-    """Return the dtype of a stage 1 `.grad`. GradScaler cannot unscale fp16."""
-    return torch.float32 if dtype == torch.float16 else dtype
 
 
 class Traffic:
@@ -70,12 +64,12 @@ class Traffic:
     @torch.no_grad()
     def publish(self, bundle: Bundle, holdings: Mapping[Tensor, Holding], used: set[Tensor]) -> None:
         """Start turning the bundle's shards into whole, plain `.grad`s on every rank: stage 1."""
-        dtype = published_dtype(bundle.buckets[0].dtype)
+        dtype = shown_dtype(bundle.buckets[0].dtype)
         whole = {param: param.new_empty(param.shape, dtype=dtype) for param in bundle.params if param in used}
         for param in bundle.params:
             param.grad = None
             if param in whole:
-                set_gradient(param, whole[param])
+                assign(param, whole[param])
                 setattr(param.grad, AVERAGED, holdings[param].shards if dtype == torch.bfloat16 else {})
 
         def locate(part: Part) -> Tensor | None:
@@ -84,7 +78,8 @@ class Traffic:
         for bucket in bundle.buckets if whole else ():
             for part in bucket.parts[self._team.rank]:
                 if (target := locate(part)) is not None:
-                    target.copy_(holdings[part.param].shards[part])
+                    # There is no shard if this rank alone dropped the gradient, as after a failed backward.
+                    target[:] = holdings[part.param].shards.get(part, 0)
             self._flying.append(Gather(self._team, bucket, locate, dtype).deliver)
             _finish(self._flying, keep=int(self._overlap))
 

@@ -15,7 +15,7 @@ from tightfit.zero import gradients
 from tightfit.zero.collectives import Gather, Team
 from tightfit.zero.internals import step_without_hooks
 from tightfit.zero.partition import Bucket, Part
-from tightfit.zero.share import Share, has_master
+from tightfit.zero.share import Share, has_axes, has_master
 
 
 class Update:
@@ -157,4 +157,4 @@ class Update:
 
 def _staged(state: dict[str, Any]) -> dict[str, Tensor]:
     """Return the state that is worth moving. Scalars stay where the optimizer put them."""
-    return {name: value for name, value in state.items() if isinstance(value, Tensor) and value.ndim}
+    return {name: value for name, value in state.items() if has_axes(value)}
