@@ -13,7 +13,7 @@ from tightfit.checkpoint.datafile import write_data_file
 from tightfit.checkpoint.dtypes import can_load, short_name
 from tightfit.checkpoint.errors import CheckpointError, failing_as, first_few, refuse_if
 from tightfit.checkpoint.folders import Folder
-from tightfit.checkpoint.manifest import DataFile, Manifest
+from tightfit.checkpoint.manifest import MANIFEST, DataFile, Manifest
 from tightfit.checkpoint.pieces import Piece, whole
 from tightfit.checkpoint.policies import Policy, apply_policy, description_of
 from tightfit.checkpoint.reader import Reader
@@ -30,6 +30,8 @@ _INDEX = "model.safetensors.index.json"
 def reshard(reader: Reader, folder: Folder, policy: Policy, progress: Progress) -> None:
     """Save the reader's checkpoint again under `policy`. `folder` may be the one that it is in."""
     reader.check_files()
+    if folder.identity != reader.folder.identity and MANIFEST in folder.sizes():
+        raise CheckpointError(f"{folder} already holds a checkpoint; remove it or give another destination")
     old = reader.manifest
     pieces = [Piece(key, t.dtype, t.shape, *whole(t.shape)) for key, t in old.tensors.items() if t.nbytes]
     save_id = commit.new_id()
@@ -81,7 +83,10 @@ class Export:
             f"{folder} already has weights, which export never replaces",
         )
         shards = self._shards(cap_bytes)
-        texts = {name: text for name, text in self._configs().items() if name not in existing}
+        texts = self._configs()
+        for name in [name for name in texts if name in existing]:
+            warnings.warn(f"{folder}/{name} is there already and is kept as it is", stacklevel=2)
+            del texts[name]
         if len(shards) > 1:
             index = {
                 "metadata": {"total_size": sum(piece.nbytes for piece in self.pieces)},

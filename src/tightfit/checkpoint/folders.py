@@ -3,6 +3,7 @@
 import errno
 import io
 import os
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -19,6 +20,8 @@ _MOST_UPLOAD_PARTS = 9000  # S3 takes 10,000
 
 
 class LocalFolder:
+    is_remote = False
+
     def __init__(self, path: Path) -> None:
         self.location = path
         # A background save must not follow a later chdir.
@@ -48,7 +51,10 @@ class LocalFolder:
     def children(self) -> list["Folder"]:
         # A link such as best -> step-100 is a second name, not a second checkpoint.
         names = [entry.name for entry in self._entries() if entry.is_dir(follow_symlinks=False)]
-        return [LocalFolder(self.location / name) for name in names if os.access(self._path / name, os.R_OK)]
+        closed = {name for name in names if not os.access(self._path / name, os.R_OK | os.X_OK)}
+        for name in sorted(closed - {"lost+found"}):
+            warnings.warn(f"{self.location / name} is passed over: no permission to read it", stacklevel=4)
+        return [LocalFolder(self.location / name) for name in names if name not in closed]
 
     def modified_ns(self, name: str) -> int:
         return (self._path / name).stat().st_mtime_ns
@@ -151,6 +157,8 @@ class LocalFolder:
 class RemoteFolder:
     """`LocalFolder`'s operations on an fsspec file system, where a closed file is durable."""
 
+    is_remote = True
+
     def __init__(self, url: str) -> None:
         from fsspec.core import url_to_fs  # type: ignore[import-untyped]
 
@@ -175,7 +183,16 @@ class RemoteFolder:
         return self._entries("file")
 
     def children(self) -> list["Folder"]:
-        return [RemoteFolder(f"{self}/{name}") for name in self._entries("directory")]
+        if not (names := self._entries("directory")):
+            self._require_bucket()
+        return [RemoteFolder(f"{self}/{name}") for name in names]
+
+    def _require_bucket(self) -> None:
+        """A mistyped bucket must not pass for an empty one, and `makedirs` would even create it."""
+        bucket = self._path.partition("/")[0]
+        with failing_as(f"cannot reach {self}"):
+            if bucket and not self._fs.exists(bucket):
+                raise CheckpointError(f"cannot reach {self}: {bucket} does not exist or is not accessible")
 
     def modified_ns(self, name: str) -> int:
         return int(self._fs.modified(f"{self._path}/{name}").timestamp() * 1e9)
@@ -194,10 +211,7 @@ class RemoteFolder:
         yield read_into
 
     def make(self) -> None:
-        # Object stores' makedirs would create a bucket for every typing mistake.
-        bucket = self._path.partition("/")[0]
-        if bucket and not self._fs.exists(bucket):
-            raise CheckpointError(f"cannot write to {self}: {bucket} does not exist or cannot be reached")
+        self._require_bucket()
         self._fs.makedirs(self._path, exist_ok=True)
 
     @contextmanager
@@ -207,8 +221,16 @@ class RemoteFolder:
             yield file.write
 
     def rename(self, old: str, new: str) -> None:
-        # On an object store this is a copy, which replaces its target atomically, and a delete.
-        self._fs.mv(f"{self._path}/{old}", f"{self._path}/{new}")
+        from fsspec import AbstractFileSystem  # type: ignore[import-untyped]
+
+        old, new = f"{self._path}/{old}", f"{self._path}/{new}"
+        if type(self._fs).mv is not AbstractFileSystem.mv:
+            self._fs.mv(old, new)
+        else:
+            # What that method does, without taking "run[1]" for a glob. An object store's copy
+            # replaces its target atomically.
+            self._fs.cp_file(old, new)
+            self._fs.rm_file(old)
 
     def remove(self, name: str) -> None:
         with suppress(FileNotFoundError):
@@ -239,4 +261,7 @@ def folder_at(location: Location) -> Folder:
     scheme, slash, _ = text.partition(":/")
     if slash and len(scheme) > 1 and scheme.isalnum():
         raise CheckpointError(f"{text} looks like a URL that pathlib has shortened; pass URLs as str")
-    return LocalFolder(Path(text).expanduser())
+    path = Path(text).expanduser()
+    if os.path.isfile(path):
+        raise CheckpointError(f"{path} is a file, and a checkpoint's place is a folder")
+    return LocalFolder(path)

@@ -26,7 +26,13 @@ def latest(folder: Location) -> Path | str | None:
     A local folder gives a `Path`, and a URL a `str`. Unfinished saves are passed over. Damaged
     checkpoints are not, so that `load` reports them and a job never goes back in time unnoticed.
     """
-    entries, _ = _survey(folder_at(folder))
+    parent = folder_at(folder)
+    entries, _ = _survey(parent)
+    if not entries and MANIFEST in parent.sizes():
+        # None would have the job start afresh, and then save over it.
+        raise CheckpointError(
+            f"latest: {parent} is itself a checkpoint, not a folder of them; pass it to load as it is"
+        )
     return entries[0].folder.location if entries else None
 
 

@@ -185,18 +185,33 @@ def _parse(body: Any) -> Manifest:
     state = tree.decode(body["state"])
     if not isinstance(state, dict):
         raise ValueError("the state is not a dict")
+    if not (ranks := _count(body["ranks"], "ranks")):
+        raise ValueError("it claims to be saved by no ranks")
     for marker in tree.markers(state):
         if isinstance(marker, tree.TensorRef) and marker.key not in tensors:
             raise ValueError(f"the state refers to {marker.key}, which is not among the tensors")
+        if isinstance(marker, tree.PerRank) and not 1 < len(marker.values) == ranks:
+            raise ValueError(f"an entry has {len(marker.values)} values for {ranks} ranks")
+        if isinstance(marker, tree.Stateful) and not _is_well_formed(marker):
+            raise ValueError(f"the state holds a malformed {marker.kind}")
     return Manifest(
         _text(body["id"], "id"),
         _count(body["committed_ns"], "committed_ns"),
-        _count(body["ranks"], "ranks"),
+        ranks,
         _text(body["policy"], "policy"),
         state,
         tensors,
         files,
     )
+
+
+def _is_well_formed(saved: tree.Stateful) -> bool:
+    match saved.kind, saved.state, saved.about:
+        case "module", dict(), {"metadata": dict()}:
+            return True
+        case "optimizer", {"state": dict(), "param_groups": list() | tree.PerRank()}, dict():
+            return True
+    return saved.kind in ("generator", "object") and isinstance(saved.about, dict)
 
 
 def _parse_file(entry: Any, tensors: dict[str, TensorInfo]) -> DataFile:

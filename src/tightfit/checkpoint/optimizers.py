@@ -33,6 +33,7 @@ class OptimizerRestorer:
         ours = class_name(self._optimizer)
         if (theirs := self._about.get("class", ours)) != ours:
             self._to.mismatches.append(f"{self._path} is {ours} here, but {theirs} in the checkpoint")
+            return
         self._match(names)
         self._settings()
         if is_sharded(self._optimizer):

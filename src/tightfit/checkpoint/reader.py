@@ -84,7 +84,7 @@ class Reader:
         """Check every file's length, and the headers of this rank's share of the files."""
         faults = size_faults(self.folder, self.manifest.files, self._sizes)
         refuse_if(faults, "the checkpoint is damaged")
-        _for_each(self._check_header, self.manifest.files[rank::ranks], _THREADS)
+        self._for_each(self._check_header, self.manifest.files[rank::ranks], small=True)
 
     def verify(self, file: DataFile, progress: Callable[[int], object]) -> None:
         """Check every byte of one file."""
@@ -105,7 +105,7 @@ class Reader:
         """Yield any box of a stored tensor in row-major order, converted to the piece's dtype."""
         for box in chunks((piece.offset, piece.shape), _BATCH_BYTES // piece.dtype.itemsize):
             part = torch.empty(box[1], dtype=piece.dtype, device="cpu")
-            self._run(list(self._reads(Request(piece.key, box, part))), threads=1)
+            self._run(list(self._reads(Request(piece.key, box, part))))
             yield bytes_of(part)
 
     def _check_header(self, file: DataFile) -> None:
@@ -140,9 +140,7 @@ class Reader:
                 for box in chunks(region, CHUNK_BYTES // piece.dtype.itemsize, strides_of(piece.shape)):
                     yield _Read(stored, *_byte_span(piece, box), part_of(target, region[0], box))
 
-    def _run(
-        self, reads: list[_Read], progress: Callable[[int], object] | None = None, threads: int = _THREADS
-    ) -> None:
+    def _run(self, reads: list[_Read], progress: Callable[[int], object] | None = None) -> None:
         def run_batch(batch: _Batch) -> None:
             with (
                 torch.inference_mode(),  # the one mode in which every kind of tensor may be written
@@ -154,9 +152,18 @@ class Reader:
             if progress is not None:
                 progress(batch.stop - batch.start)
 
-        if sum(read.stop - read.start for read in reads) < _THREADED_READ_BYTES * len(reads):
-            threads = 1
-        _for_each(run_batch, _batches(reads), threads)
+        small = sum(read.stop - read.start for read in reads) < _THREADED_READ_BYTES * len(reads)
+        self._for_each(run_batch, _batches(reads), small)
+
+    def _for_each(self, action: Callable[..., None], items: Sequence[object], small: bool = False) -> None:
+        # Threads hide a server's latency whatever the sizes and however few the cores.
+        threads = _THREADS if self.folder.is_remote else 1 if small else min(_THREADS, os.cpu_count() or 1)
+        if threads == 1 or len(items) < 2:
+            for item in items:
+                action(item)
+            return
+        with ThreadPoolExecutor(threads, "tightfit-read") as pool:
+            list(pool.map(action, items))
 
     def _deliver(self, read: _Read, read_into: ReadInto) -> None:
         first, last = read.blocks
@@ -226,13 +233,3 @@ def _batches(reads: Iterable[_Read]) -> list[_Batch]:
         else:
             batches.append(_Batch(read.stored.file, start, stop, [read]))
     return batches
-
-
-def _for_each(action: Callable[..., None], items: Sequence[object], threads: int) -> None:
-    threads = min(threads, len(items), os.cpu_count() or 1)
-    if threads <= 1:
-        for item in items:
-            action(item)
-        return
-    with ThreadPoolExecutor(threads, "tightfit-read") as pool:
-        list(pool.map(action, items))

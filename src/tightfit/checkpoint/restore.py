@@ -76,10 +76,10 @@ class Restorer:
         saved_kind = saved.kind if isinstance(saved, Stateful) else kind
         if kind == "optimizer" and isinstance(state, dict) and set(state) != {"state", "param_groups"}:
             kind = "object" if saved_kind != "module" else kind
-        form: type = TensorRef if kind == "generator" else dict
+        has_form = isinstance(state, TensorRef if kind == "generator" else dict)
         if kind == "object":
             self._any_object(target, state, path)
-        elif saved_kind not in (kind, "object") or not isinstance(state, form):
+        elif saved_kind not in (kind, "object") or not has_form:
             self._to.problems.append(f"{path} is a {kind} here, but {describe(saved)} in the checkpoint")
         elif kind == "module":
             self._module(target, state, about, path)

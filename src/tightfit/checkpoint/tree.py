@@ -56,14 +56,15 @@ def join(path: str, name: object) -> str:
     return f"{path}/{step}" if path else step
 
 
-def markers(node: Any) -> Iterator[TensorRef | Stateful]:
-    """Yield every tensor reference and object under `node`, on any rank."""
+def markers(node: Any) -> Iterator[TensorRef | Stateful | PerRank]:
+    """Yield everything under `node` that is not a plain value, on any rank."""
     if isinstance(node, TensorRef):
         yield node
     elif isinstance(node, Stateful):
         yield node
         yield from markers(node.state)
     elif isinstance(node, PerRank):
+        yield node
         yield from markers(node.values)
     elif isinstance(node, dict | list | tuple):
         for child in node.values() if isinstance(node, dict) else node:

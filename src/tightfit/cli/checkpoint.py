@@ -35,7 +35,7 @@ def add_to(commands: Any) -> None:
     action(inspect).add_argument("--tensors", action="store_true", help="list every tensor and file too")
     action(verify)
     resharding = action(reshard)
-    resharding.add_argument("destination", help="a folder or URL, which may be the checkpoint's own")
+    resharding.add_argument("destination", help="a folder or URL with no checkpoint, or this one's own")
     resharding.add_argument("--max-shard-size", type=_size, metavar="SIZE", help="default: one file")
     exporting = action(export)
     exporting.add_argument("destination", help="a folder or URL that has no weights yet")
