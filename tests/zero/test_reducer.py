@@ -212,9 +212,11 @@ def test_training_goes_on_after_backward_fails_on_one_rank(steps_before, stage):
         raise MemoryError
 
     twins = Twins(stage=stage).train(steps_before)
-    with twins.model.layers[0].bias.register_hook(fail if twins.rank else lambda _: None):
-        with pytest.raises(MemoryError) if twins.rank else nullcontext():
+    if twins.rank:
+        with twins.model.layers[0].bias.register_hook(fail), pytest.raises(MemoryError):
             twins.model(0).backward()
+    else:
+        twins.model(0).backward()
     twins.model.zero_grad()
     twins.train().check()
 

@@ -12,7 +12,7 @@ from tightfit.zero import gradients
 from tightfit.zero.collectives import Team, gather_bytes, reduction_bytes
 from tightfit.zero.kinds import Kind, StateForecast
 from tightfit.zero.local import LocalGradients
-from tightfit.zero.partition import Bucket, Bundle, Part, Partition, working_dtype
+from tightfit.zero.partition import Bundle, Part, Partition, working_dtype
 from tightfit.zero.reducer import Reducer
 from tightfit.zero.share import Share, has_master
 from tightfit.zero.traffic import LONGEST_BURST
@@ -186,7 +186,13 @@ def _widening_bytes(trainable: list[Tensor]) -> int:
         for param in trainable
         if (param.dtype == torch.float16 if param.grad is None else param.grad.itemsize == 2)
     ]
-    return sum(widened) + max(widened, default=0)
+    # Adding a half-precision gradient to a widened one makes a widened copy first.
+    added = [
+        2 * param.nbytes
+        for param in trainable
+        if working_dtype(param.dtype) != param.dtype and param.grad is not None
+    ]
+    return sum(widened) + max(widened + added, default=0)
 
 
 def _working_bytes(part: Part) -> int:

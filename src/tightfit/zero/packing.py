@@ -36,7 +36,8 @@ def unpack(share: Share, groups: list[dict[str, Any]], saved: dict[str, Any]) ->
     """Load this rank's own `pack`, or its share of a plain optimizer's state. A refusal changes nothing."""
     if not {"state", "param_groups"} <= saved.keys():
         raise ValueError(
-            f"load_state_dict: it takes the output of an optimizer's state_dict(), not a dict of {list(saved)[:3]}"
+            "load_state_dict: it takes the output of an optimizer's state_dict(), "
+            f"but this one's first keys are {list(saved)[:3]}"
         )
     sizes, saved_sizes = (
         [len(group["params"]) for group in each] for each in (groups, saved["param_groups"])

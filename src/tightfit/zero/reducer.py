@@ -205,6 +205,7 @@ class Reducer:
             work.wait()
         if self.stage == 1:
             dropped = [param for param in current.holdings if param.grad is None]
+            current.holdings.clear()  # so that each shard goes as soon as its whole gradient has come
             self._conclude(self._exchange_reports())
             for param in dropped:
                 param.grad = None
