@@ -1,3 +1,4 @@
+import gc
 import os
 import subprocess
 import sys
@@ -51,6 +52,37 @@ def test_the_next_save_waits_before_it_reuses_the_buffer(tmp_path, disk):
     tightfit.save(tmp_path / "b", {"x": torch.zeros(5)}, background=True)
     assert_same(tightfit.load(tmp_path / "b")["x"], torch.zeros(5))
     assert_same(tightfit.load(tmp_path / "a")["x"], torch.ones(5))
+
+
+def test_threads_that_save_at_once_do_not_share_a_snapshot(tmp_path, disk):
+    def save(value, policy=None):
+        tightfit.save(
+            tmp_path / str(value), {"x": torch.full((5,), value)}, policy=policy, background=True
+        ).wait()
+
+    def start_the_other(pieces):
+        other.start()
+        other.join(0.3)  # time enough for its snapshot, unless it is held off
+        threading.Timer(0.1, disk.go.set).start()
+        return [pieces]
+
+    other = threading.Thread(target=save, args=[2])
+    save(1, start_the_other)
+    other.join()
+    assert [tightfit.load(tmp_path / name)["x"].tolist() for name in "12"] == [[1] * 5, [2] * 5]
+
+
+def test_the_cycle_collector_is_left_as_it_was(tmp_path):
+    with pytest.raises(CheckpointError):
+        tightfit.save(tmp_path, {"x": {1}})
+    assert gc.isenabled()
+    gc.disable()
+    try:
+        tightfit.save(tmp_path, {}, background=True).wait()
+        tightfit.load(tmp_path)
+        assert not gc.isenabled()
+    finally:
+        gc.enable()
 
 
 def test_a_bad_state_is_refused_at_once(tmp_path):

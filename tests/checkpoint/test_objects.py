@@ -214,6 +214,21 @@ def test_not_strict_loads_what_matches_and_warns_but_still_refuses_shapes(tmp_pa
         tightfit.load(tmp_path, {"model": nn.ModuleDict({"a": nn.Linear(3, 2)})}, strict=False)
 
 
+@pytest.mark.parametrize("name", ["AdamW", "sharded"])
+def test_not_strict_leaves_the_state_of_parameters_that_the_checkpoint_lacks(tmp_path, name):
+    def moments(state):
+        tightfit.save(tmp_path / "seen", state)
+        return tightfit.load(tmp_path / "seen")["optimizer"]["state"]
+
+    first = trained(make=lambda model: optim.AdamW(model.layers.parameters()))
+    second = trained(5, 1, OPTIMIZERS[name])
+    expected = moments(second) | moments(first)
+    tightfit.save(tmp_path / "part", first)
+    with pytest.warns(UserWarning, match="optimizer/state/gain is missing"):
+        tightfit.load(tmp_path / "part", second, strict=False)
+    torch.testing.assert_close(moments(second), expected, rtol=0, atol=0)
+
+
 def test_another_optimizers_state_is_not_taken_even_when_not_strict(tmp_path):
     tightfit.save(tmp_path, trained())
     other = trained(1, 1, OPTIMIZERS["SGD"])

@@ -128,6 +128,8 @@ def load_a_third(folder):
     from torch.distributed.tensor import Shard, zeros
 
     target = zeros(3000, 1024, device_mesh=init_device_mesh("cpu", (3,)), placements=[Shard(0)])
+    tightfit.load(folder, {"large": target})  # the first one also reads modules that torch imports late
+    target.to_local().zero_()
     before = io_bytes("rchar")
     tightfit.load(folder, {"large": target})
     read = io_bytes("rchar") - before
@@ -253,6 +255,23 @@ def test_a_failure_on_one_rank_raises_on_all_and_loses_nothing(tmp_path, fault, 
     (told,) = set(on(3, failing_call, tmp_path, fault))
     assert message in told
     assert contents(tmp_path) == before
+
+
+def interrupted_then_saved(folder, who):
+    def policy(pieces):
+        if dist.get_rank() == who:
+            raise KeyboardInterrupt
+        return [pieces]
+
+    with pytest.raises(KeyboardInterrupt if dist.get_rank() == who else CheckpointError):
+        tightfit.save(folder, {"step": 1}, policy=policy)
+    tightfit.save(folder, {"step": 2})
+
+
+@pytest.mark.parametrize("who", [0, 1])
+def test_a_job_can_still_save_after_an_interrupted_save(tmp_path, who):
+    on(2, interrupted_then_saved, tmp_path, who)
+    assert tightfit.load(tmp_path) == {"step": 2}
 
 
 def load_damaged(folder):

@@ -7,7 +7,8 @@ import os
 import sys
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from tightfit.checkpoint.errors import CheckpointError, failing_as
 
@@ -31,6 +32,15 @@ class SaveHandle:
 
 _latest = SaveHandle()
 _latest_folder = ""
+_turn = threading.RLock()
+
+
+@contextmanager
+def turn() -> Iterator[None]:
+    """Wait for the running save, and hold off other threads' saves: they would share one snapshot."""
+    with _turn:
+        finish()
+        yield
 
 
 def start(work: Callable[[], None], folder: str) -> SaveHandle:
@@ -90,8 +100,8 @@ def _fail_the_process() -> None:
 
 
 def _forget_in_child() -> None:
-    global _latest
-    _latest = SaveHandle()
+    global _latest, _turn
+    _latest, _turn = SaveHandle(), threading.RLock()
 
 
 threading._register_atexit(_finish_before_exit)  # type: ignore[attr-defined]

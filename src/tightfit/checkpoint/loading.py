@@ -10,6 +10,7 @@ from tightfit.checkpoint import commit
 from tightfit.checkpoint.destinations import Destinations
 from tightfit.checkpoint.errors import CheckpointError, first_few, refuse_if
 from tightfit.checkpoint.folders import Location, folder_at
+from tightfit.checkpoint.garbage import collector_paused
 from tightfit.checkpoint.reader import Reader
 from tightfit.checkpoint.restore import Restorer
 from tightfit.checkpoint.team import Team, everyone, rank_and_size
@@ -30,7 +31,8 @@ def load(path: Location, into: Mapping[Any, Any] | None = None, *, strict: bool 
     pending.finish()
     team = Team() if into is None else everyone()
     job = _Load(team, strict)
-    notes = team.agree("load (checking)", lambda: job.check(path, into), job.judge)
+    with collector_paused():
+        notes = team.agree("load (checking)", lambda: job.check(path, into), job.judge)
     for note in notes + job.destinations.notes:
         warnings.warn(note, stacklevel=2)
     try:

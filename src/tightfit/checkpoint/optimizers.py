@@ -116,9 +116,15 @@ class OptimizerRestorer:
                     )
 
         def allocate() -> None:
+            if len(saved) < sum(len(group["params"]) for group in optimizer.param_groups):
+                # Parameters that the checkpoint lacks keep their state, by asking for what they have.
+                for parameter, name, shape, _, value in optimizer._local_state():
+                    if parameter not in saved:
+                        is_tensor = isinstance(value, torch.Tensor)
+                        spec[parameter][name] = (shape, value.dtype) if is_tensor else value
             optimizer._allocate_state(dict(spec))
             for parameter, name, shape, start, value in optimizer._local_state():
-                if isinstance(value, torch.Tensor):
+                if isinstance(value, torch.Tensor) and parameter in saved:
                     self._to.read(saved[parameter][name].key, flat_share([(start, value)], tuple(shape)))
 
         self._to.before.append((self._path, allocate))
@@ -143,7 +149,8 @@ class OptimizerRestorer:
             )
 
         def install() -> None:
-            self._optimizer.state.clear()
+            for parameter in self._names:
+                self._optimizer.state.pop(parameter, None)
             self._optimizer.state.update(state)
 
         self._to.after.append((self._path, install))

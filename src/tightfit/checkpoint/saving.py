@@ -12,6 +12,7 @@ from tightfit.checkpoint.background import SaveHandle
 from tightfit.checkpoint.collect import Collected, collect
 from tightfit.checkpoint.errors import CheckpointError
 from tightfit.checkpoint.folders import Folder, Location, folder_at
+from tightfit.checkpoint.garbage import collector_paused
 from tightfit.checkpoint.layout import Assignment, Holding, Layout, Survey
 from tightfit.checkpoint.manifest import DataFile, Manifest, TensorInfo
 from tightfit.checkpoint.pieces import Box, Piece, contains, part_of
@@ -35,16 +36,17 @@ def save(
     copied to host memory, and a failure is raised by the handle's `wait()`, by the next `save` or
     `load`, or at exit. A failure on any rank is a `CheckpointError` on all.
     """
-    pending.finish()
-    team = everyone()
-    job = _Save(team, ByRank() if policy is None else policy)
-    keys = team.agree("save (describing the state)", lambda: job.describe(path, state), job.survey)
-    save_id, assignments = team.agree("save (comparing replicas)", lambda: job.fingerprints(keys), job.deal)
-    team.together("save (applying the policy)", lambda: job.arrange(assignments, snapshot=background))
-    if background:
-        return pending.start(lambda: job.write(save_id), job.folder.identity)
-    job.write(save_id)
-    return SaveHandle()
+    with pending.turn():
+        team = everyone()
+        job = _Save(team, ByRank() if policy is None else policy)
+        with collector_paused():
+            keys = team.agree("save (describing the state)", lambda: job.describe(path, state), job.survey)
+            save_id, given = team.agree("save (comparing replicas)", lambda: job.fingerprints(keys), job.deal)
+            team.together("save (applying the policy)", lambda: job.arrange(given, snapshot=background))
+        if background:
+            return pending.start(lambda: job.write(save_id), job.folder.identity)
+        job.write(save_id)
+        return SaveHandle()
 
 
 class _Save:

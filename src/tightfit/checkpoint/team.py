@@ -36,18 +36,24 @@ class Team:
     ) -> Answer:
         """Run `work` on every rank and `decide` on rank 0, and return this rank's answer.
 
-        If either fails anywhere, every rank raises a `CheckpointError` with the same message.
+        If either fails anywhere, every rank raises a `CheckpointError` with the same message; but a
+        rank that was interrupted raises its own `KeyboardInterrupt` or `SystemExit`.
         """
         cause: CheckpointError | None = None
+        interruption: BaseException | None = None
 
         def attempt(action: Callable[[], Any]) -> Any:
-            nonlocal cause
+            nonlocal cause, interruption
             try:
                 with failing_as(f"{step} failed"):
                     return action()
             except CheckpointError as error:
                 cause = cause or error
                 return _Failure(str(error))
+            except (KeyboardInterrupt, SystemExit) as error:
+                # The others must hear of it, or they would wait, and the next call would be out of step.
+                interruption = error
+                return _Failure(f"{step} was stopped by {error!r}")
 
         report = attempt(work)
         if self.rank:
@@ -63,6 +69,8 @@ class Team:
                 # A dead rank must not keep the answer from the living.
                 attempt(lambda rank=rank: self._send(answers[rank], rank))  # type: ignore[misc]
             answer = answers[0]
+        if interruption is not None:
+            raise interruption
         if isinstance(answer, _Failure):
             raise CheckpointError(answer.message) from (cause and cause.__cause__)
         return answer

@@ -1,7 +1,8 @@
 """Write every rank's files and commit them, or leave the folder's checkpoint as it was."""
 
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 
 from tightfit.checkpoint import commit
@@ -25,6 +26,7 @@ def write_checkpoint(
 ) -> None:
     """Write this rank's `files`. Rank 0 calls `manifest_of` with those of all ranks."""
     publishing = False
+    stopped = threading.Event()
 
     def prepare() -> None:
         with failing_as(f"cannot write to {folder}"):
@@ -33,13 +35,22 @@ def write_checkpoint(
                 lock.enter_context(folder.locked())
                 commit.clear_debris(folder)
 
+    def until_stopped(piece: Piece) -> Iterator[memoryview]:
+        for view in source(piece):
+            if stopped.is_set():
+                raise CancelledError
+            yield view
+
     def write_one(number: int) -> DataFile:
         name = commit.data_file_name(save_id, team.rank, number)
-        return write_data_file(folder, name, files[number], source)
+        return write_data_file(folder, name, files[number], until_stopped)
 
     def write_all() -> list[DataFile]:
         with ThreadPoolExecutor(_FILES_AT_ONCE, "tightfit-write") as pool:
-            return list(pool.map(write_one, range(len(files))))
+            try:
+                return list(pool.map(write_one, range(len(files))))
+            finally:
+                stopped.set()  # after Ctrl-C or a failure, the pool must not finish a file of gigabytes
 
     def conclude(written: list[list[DataFile]]) -> list[None]:
         nonlocal publishing

@@ -2,8 +2,10 @@
 
 import ctypes
 import mmap
+import sys
 import weakref
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import cache
 
 import torch
@@ -11,6 +13,7 @@ from xxhash import xxh3_64
 
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _ALIGNMENT = 64
+_MADV_WIPEONFORK = 18  # Python has no name for it
 _FINGERPRINT_WORDS = 1 << 20
 
 
@@ -109,6 +112,12 @@ class Snapshots:
 
 def _host_buffer(nbytes: int, pinned: bool) -> torch.Tensor:
     memory = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
+    if sys.platform == "linux":
+        # Huge pages shorten the first copy. And if a data loader's forked workers inherited the
+        # buffer, the next snapshot would copy every page twice and the workers would keep the old ones.
+        for advice in (mmap.MADV_HUGEPAGE, _MADV_WIPEONFORK):
+            with suppress(OSError):  # both are hints, which not every kernel takes
+                memory.madvise(advice)
     buffer = torch.frombuffer(memory, dtype=torch.uint8)
     if pinned:
         # torch's pinned allocator rounds up to a power of two, which could nearly double a snapshot.
