@@ -107,7 +107,12 @@ def test_offload_reaches_the_floor_that_brute_force_does(seed):
 def test_spans_shorten_towards_the_end_as_earlier_boundaries_pile_up():
     planner = Planner(uniform_chain(10))
     assert planner.floor_bytes == 40
-    assert [(len(g.options), g.span) for g in planner.leanest] == [(4, True), (3, True), (2, True), (1, False)]
+    assert [(len(g.options), g.span) for g in planner.leanest] == [
+        (4, True),
+        (3, True),
+        (2, True),
+        (1, False),
+    ]
 
 
 def test_floor_grows_with_the_square_root_of_depth():

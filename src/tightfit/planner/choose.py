@@ -13,7 +13,8 @@ class Planner:
     def __init__(self, chain: Chain, only: Schedule | None = None) -> None:
         """`only` leaves no choice: it is the schedule that the user asked for."""
         self.chain = chain
-        self.fastest = keep_everything(chain) if only is None else only
+        self.unconstrained = keep_everything(chain)
+        self.fastest = self.unconstrained if only is None else only
         self._forced = only is not None
         self._outcomes: dict[Schedule, Outcome] = {}
         self._points: dict[int, tuple[Schedule, int]] = {}

@@ -77,7 +77,9 @@ class Search:
                 self._cover_ns[1, index] = min(option.backward_ns for option in call.options)
             for value in call.outputs:
                 self._incoming[value.last_reader] += 0 if value.shared else value.nbytes
-        self._crossing = np.zeros((2, count + 1))  # by stop: outputs of the visited calls, unshared and shared
+        self._crossing = np.zeros(
+            (2, count + 1)
+        )  # by stop: outputs of the visited calls, unshared and shared
         self._spans: dict[int, _Spans] = {}
         self._frontiers: dict[int, _Frontier] = {}
         self._samples = np.full((4, count + 1, self._span_points), np.inf)  # what spans see of each frontier
@@ -112,7 +114,8 @@ class Search:
             self._crossing[int(value.shared), index + 1 : value.last_reader + 1] += value.nbytes
             self._incoming[value.last_reader] -= 0 if value.shared else value.nbytes
         table = [
-            (o.forward_ns + o.backward_ns, o.saved_bytes, o.forward_bytes, o.backward_bytes) for o in call.options
+            (o.forward_ns + o.backward_ns, o.saved_bytes, o.forward_bytes, o.backward_bytes)
+            for o in call.options
         ]
         ns, saved, forward, backward = np.array(table, float).T[:, None, :]
         kept = saved + sum(value.nbytes for value in call.outputs)
@@ -141,7 +144,9 @@ class Search:
             found = self._extend(index, groups, self._samples[:, stops], found)
         self._store(index, _take(found, _spread(found, _POINTS)))
 
-    def _grow_spans(self, index: int, ns: _Floats, kept: _Floats, forward: _Floats, backward: _Floats) -> _Spans:
+    def _grow_spans(
+        self, index: int, ns: _Floats, kept: _Floats, forward: _Floats, backward: _Floats
+    ) -> _Spans:
         """Put each of this call's options in front of the spans that start at the next call."""
         later = self._spans.get(index + 1)
         if later is None or not self._chain.calls[index + 1].follows:

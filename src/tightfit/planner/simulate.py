@@ -36,7 +36,9 @@ def simulate(chain: Chain, schedule: Schedule) -> Outcome:
 
 
 def _check(chain: Chain, schedule: Schedule) -> None:
-    if [index for group in schedule for index in range(group.start, group.stop)] != [*range(len(chain.calls))]:
+    if [index for group in schedule for index in range(group.start, group.stop)] != [
+        *range(len(chain.calls))
+    ]:
         raise ValueError("the groups must cover each call once, in order")
     for group in schedule:
         calls = chain.calls[group.start : group.stop]

@@ -1,0 +1,240 @@
+"""Every private torch name that `fit` relies on, since they move between releases.
+
+Dynamo and Inductor take seconds to import, so the functions that need them import them.
+"""
+
+import collections
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._dispatch.python import enable_python_dispatcher as python_dispatcher
+from torch._ops import HigherOrderOperator, OpOverload
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import _disable_current_modes as without_dispatch_modes
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+__all__ = [
+    "FakeTensor",
+    "FakeTensorMode",
+    "HigherOrderOperator",
+    "OpOverload",
+    "TorchDispatchMode",
+    "python_dispatcher",
+    "tree_leaves",
+    "tree_map_only",
+    "without_dispatch_modes",
+]
+
+uncaptured = torch._disable_dynamo
+below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
+without_autocast = torch._C._DisableAutocast
+backward_pass_id = torch._C._current_graph_task_id
+backward_keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
+push_saving_hooks = torch._C._autograd._push_saved_tensors_default_hooks
+pop_saving_hooks = torch._C._autograd._pop_saved_tensors_default_hooks
+
+# Calls that Dynamo records only to change a global setting, or that do nothing that matters here.
+SETTERS = {
+    "_backend_from_string",
+    "_enter_autocast",
+    "_exit_autocast",
+    "_log_api_usage_once",
+    "_sdpa_kernel",
+    "_set_grad_enabled",
+}
+ASSERTIONS = {"_assert", "_assert_async", "_assert_scalar", "_assert_tensor_metadata", "_check"}
+# They update running statistics without saying so in their schemas.
+BATCH_NORMS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"}
+_ATTENTION_KERNELS = ("flash", "mem_efficient", "math", "cudnn")
+
+
+def storage_id(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def id_of_storage(storage: torch.UntypedStorage) -> int:
+    return storage._cdata
+
+
+def tensors_using(storage: torch.UntypedStorage) -> int:
+    return torch._C._storage_Use_Count(storage._cdata) - 1  # `storage` itself is one
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def forward_hooks(module: torch.nn.Module) -> dict[int, Any]:
+    return module._forward_hooks
+
+
+def version(tensor: Tensor) -> int:
+    return tensor._version
+
+
+def has_plain_storage(tensor: Tensor) -> bool:
+    return (
+        type(tensor).__torch_dispatch__ in (Tensor.__torch_dispatch__, FakeTensor.__torch_dispatch__)
+        and tensor.layout is torch.strided
+        and not tensor.is_nested
+        and torch._C._has_storage(tensor)
+        and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    )
+
+
+def plain_parts(tensor: Tensor) -> list[Tensor]:
+    """The tensors that hold the data of a sparse or wrapped one, as far as it tells."""
+    if tensor.is_sparse:
+        return [tensor._indices(), tensor._values()]
+    names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else []
+    return [part for name in names if isinstance(part := getattr(tensor, name), Tensor)]
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def operator_name(operator: Any) -> str:
+    """ "add_" for `aten.add_.Tensor`, and the plain name of anything else."""
+    packet = getattr(operator, "overloadpacket", operator)
+    return operator if isinstance(operator, str) else getattr(packet, "__name__", type(operator).__name__)
+
+
+def schema(operator: OpOverload) -> Any:
+    return operator._schema
+
+
+def written_by(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
+    """The tensors that one call of an operator changes in place."""
+    if not isinstance(operator, OpOverload):
+        return []
+    if operator._opname in BATCH_NORMS:
+        return [tensor for tensor in args[3:5] if tensor is not None and args[5]]
+    if not operator._schema.is_mutable:
+        return []
+    written = [
+        args[position] if position < len(args) else kwargs.get(argument.name)
+        for position, argument in enumerate(operator._schema.arguments)
+        if argument.alias_info is not None and argument.alias_info.is_write
+    ]
+    return [tensor for tensor in tree_leaves(written) if isinstance(tensor, Tensor)]
+
+
+def will_accumulate(leaf: Tensor) -> bool:
+    """Whether the running backward pass adds to `leaf.grad`, as `torch.autograd.grad` does not."""
+    try:
+        return torch._C._will_engine_execute_node(torch.autograd.graph.get_gradient_edge(leaf).node)
+    except RuntimeError:
+        return False
+
+
+def attention_kernels() -> tuple[bool, ...]:
+    return tuple(getattr(torch.backends.cuda, f"{name}_sdp_enabled")() for name in _ATTENTION_KERNELS)
+
+
+def set_attention_kernels(enabled: Sequence[bool]) -> None:
+    for name, flag in zip(_ATTENTION_KERNELS, enabled, strict=True):
+        getattr(torch.backends.cuda, f"enable_{name}_sdp")(flag)
+
+
+def evaluate(expression: Any, values: Mapping[Any, Any]) -> Any:
+    """A size expression's value. The symbols' values can be ints, SymInts or fx proxies."""
+    if isinstance(expression, int):
+        return expression
+    if expression in values:
+        return values[expression]
+    from torch.utils._sympy.interp import sympy_interp
+    from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+    return sympy_interp(PythonReferenceAnalysis, dict(values), expression)
+
+
+def symbolic_sizes(hints: Sequence[int]) -> tuple[FakeTensorMode, list[Any]]:
+    """A fake mode with a shape environment of its own, and a size in it for each hint."""
+    from torch._dynamo.source import ConstantSource
+    from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+
+    env = ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
+    sizes = []
+    for position, hint in enumerate(hints):
+        source = ConstantSource(f"size{position}")
+        create = env.create_symbol if hint > 1 else env.create_unspecified_symbol
+        sizes.append(
+            env.create_symintnode(create(hint, source, DimDynamic.DYNAMIC), hint=hint, source=source)
+        )
+    return FakeTensorMode(shape_env=env, allow_non_fake_inputs=True), sizes
+
+
+def assumptions(mode: FakeTensorMode, sizes: Sequence[Any]) -> Callable[[Sequence[int]], bool]:
+    """A test of whether other sizes meet all that tracing under `mode` has assumed so far."""
+    from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
+
+    assert mode.shape_env is not None
+    text = mode.shape_env.produce_guards_expression(sizes, ignore_static=False) if sizes else None
+    code = compile(text or "True", "<size guards>", "eval")
+    return lambda values: eval(code, SYMPY_INTERP, {"L": {f"t{i}": v for i, v in enumerate(values)}})
+
+
+def functionalised(function: Callable[..., Any]) -> Callable[..., Any]:
+    from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
+
+    return dispatch_functionalize(function, FunctionalTensorMode())
+
+
+@contextlib.contextmanager
+def untouched_by_caller() -> Iterator[None]:
+    """Lets us trace in the middle of the caller's step, whatever modes and hooks it has set."""
+    hooks = []
+    while (top := torch._C._autograd._top_saved_tensors_default_hooks(True)) is not None:
+        hooks.append(top)
+        pop_saving_hooks()
+    try:
+        with without_dispatch_modes(), torch.autograd.set_detect_anomaly(False), without_autocast():
+            yield
+    finally:
+        for pack, unpack in reversed(hooks):
+            push_saving_hooks(pack, unpack)
+
+
+class Dynamo:
+    """Dynamo with its own settings, recompile count and memory of sizes, in force only during a call."""
+
+    def __init__(self, function: Callable[..., Any], backend: Callable[..., Any], **settings: Any) -> None:
+        from torch._dynamo import config
+
+        isolated = "isolate_recompiles" in inspect.signature(torch.compile).parameters
+        options: dict[str, Any] = {"isolate_recompiles": True} if isolated else {}
+        if not isolated:
+            # Without isolation every fitted model of one class draws on the same count.
+            settings["recompile_limit"] = settings["accumulated_recompile_limit"]
+        self._settings = settings
+        self._sizes_seen: Any = None
+        with config.patch(settings):
+            self._compiled = torch.compile(function, backend=backend, **options)
+        self.breaks: list[tuple[str, Sequence[Any]]] = []  # the reason, and the user's stack
+
+    def __call__(self, *args: Any) -> Any:
+        from torch._dynamo import config, pgo, utils
+
+        if self._sizes_seen is None:
+            self._sizes_seen = collections.defaultdict(pgo.CodeState)
+        theirs, pgo._CODE_STATE = pgo._CODE_STATE, self._sizes_seen
+        known = len(utils.graph_break_reasons)
+        try:
+            with config.patch(self._settings):
+                return self._compiled(*args)
+        finally:
+            pgo._CODE_STATE = theirs
+            self.breaks += [(found.reason, found.user_stack) for found in utils.graph_break_reasons[known:]]
+            del utils.graph_break_reasons[known:]
+
+
+def dynamo_setting(name: str) -> Any:
+    from torch._dynamo import config
+
+    return getattr(config, name)

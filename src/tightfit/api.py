@@ -1,0 +1,166 @@
+"""`fit`, and the functions that ask about a fitted model."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from os import PathLike
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from tightfit import _torch
+from tightfit.capture import marks
+from tightfit.planner.plan import Plan
+from tightfit.runtime.fitted import EagerRegion, Fitted
+from tightfit.runtime.options import Options
+from tightfit.runtime.trial import foresee
+
+Target = TypeVar("Target", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Stats:
+    captures: int  # graphs that Dynamo has handed over
+    compiles: int  # distinct segments that were traced
+    plans: int
+    steps: int
+    eager_regions: list[EagerRegion]
+
+
+class _Forward:
+    """Stands in for a module's `forward`, or for a function. A copy of it starts afresh."""
+
+    def __init__(
+        self, forward: Callable[..., Any], module: nn.Module | None, options: Options, own: bool
+    ) -> None:
+        functools.update_wrapper(self, forward, updated=())
+        self.original, self.module, self.options = forward, module, options
+        self.own = own  # the instance had a `forward` of its own before
+        self.fitted: Fitted | None = Fitted(forward, module, options)
+
+    @_torch.uncaptured
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.original(*args, **kwargs) if self.fitted is None else self.fitted(args, kwargs)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else functools.partial(self, instance)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        forward = self.original if self.own or self.module is None else None
+        return (
+            _Forward.__new__,
+            (_Forward,),
+            (forward, self.module, replace(self.options, optimizer=None), self.own),
+        )
+
+    def __setstate__(self, state: tuple[Any, nn.Module | None, Options, bool]) -> None:
+        forward, module, options, own = state
+        _Forward.__init__(self, forward or type(module).forward.__get__(module), module, options, own)  # type: ignore[union-attr]
+
+
+def fit(
+    target: Target,
+    budget: int | str | None = None,
+    *,
+    optimizer: Optimizer | None = None,
+    checkpoints: Sequence[str] | None = None,
+    offload: str | PathLike[str] | bool | None = None,
+    outputs: Sequence[str] | None = None,
+    compile: bool | None = None,
+    cuda_graphs: bool = False,
+) -> Target:
+    """Make `target` train within `budget`, with the gradients that plain PyTorch gives.
+
+    Args:
+        target: A module, which is changed in place and returned, or a function, which is wrapped.
+        budget: The most tensor memory on the device from the start of forward to the end of backward,
+            with weights, gradients and optimizer state. Bytes, a size such as "20GiB", a share of the
+            device such as "80%", "min" for the least reachable, or None for what is free.
+        optimizer: Lets the first step and `plan_for` count state that it has not allocated yet.
+        checkpoints: Names or globs of the modules whose outputs are kept. What lies between them is
+            recomputed; with a budget too, they are only the cut points.
+        offload: None for pinned host memory on CUDA and nothing on CPU, False for never, or a directory.
+        outputs: The fields of the result that the caller reads while training. The others come back None.
+        compile: True for Inductor, False for ATen operators, None for Inductor on CUDA only.
+        cuda_graphs: Replay a settled step as CUDA graphs.
+    """
+    if not callable(target) or isinstance(target, type):
+        raise TypeError(f"fit: target must be a module or a function, not {target!r}")
+    if isinstance(target, nn.DataParallel):
+        raise TypeError("fit: nn.DataParallel is not supported; start one process a device with torchrun")
+    options = Options.checked(budget, optimizer, checkpoints, offload, outputs, compile, cuda_graphs)
+    marked = marks.modules_named(target, options.checkpoints or ())
+    if not isinstance(target, nn.Module):
+        forward = target.original if isinstance(target, _Forward) else target
+        return _Forward(forward, None, options, own=False)  # type: ignore[return-value]
+    if _stand_in(target) is not None:
+        release(target)
+    for module in marked:
+        module.register_forward_hook(marks.mark_output)
+    target.forward = _Forward(target.forward, target, options, own="forward" in vars(target))
+    return target
+
+
+def _stand_in(fitted: Any) -> _Forward | None:
+    """Other libraries may have wrapped the module, or its `forward`, since."""
+    if isinstance(fitted, nn.parallel.DistributedDataParallel):
+        fitted = fitted.module
+    forward = vars(fitted).get("forward") if isinstance(fitted, nn.Module) else fitted
+    while forward is not None and not isinstance(forward, _Forward):
+        forward = getattr(forward, "__wrapped__", None)
+    return forward if forward is not None and forward.fitted is not None else None
+
+
+def _state(fitted: Any, function: str) -> Fitted:
+    forward = _stand_in(fitted)
+    if forward is None or forward.fitted is None:
+        raise ValueError(
+            f"{function}: this {type(fitted).__name__} is not fitted; pass what tightfit.fit returned"
+        )
+    return forward.fitted
+
+
+def plan_of(fitted: Any) -> Plan:
+    """The plan of the latest step."""
+    verdict = _state(fitted, "plan_of").verdict
+    if verdict is None:
+        raise RuntimeError(
+            "plan_of: there is no plan before the first backward; plan_for gives one in advance"
+        )
+    return verdict.plan()
+
+
+def plan_for(fitted: Any, /, *args: Any, **kwargs: Any) -> Plan:
+    """What a step on these inputs would do. It runs one forward, within the budget, and undoes its effects.
+
+    Raises:
+        BudgetError: If no plan fits.
+    """
+    with torch.enable_grad():
+        return foresee(_state(fitted, "plan_for"), args, kwargs)
+
+
+def stats_of(fitted: Any) -> Stats:
+    """Counters, and the code that could not be captured."""
+    state = _state(fitted, "stats_of")
+    regions = [EagerRegion(where, why) for where, why in state.regions.items()]
+    return Stats(
+        len(state.graphs), state.scheduler.library.compiles, state.scheduler.plans, state.steps, regions
+    )
+
+
+def release(fitted: Any) -> None:
+    """Restore the original, and free every graph, pool and file. A forward in flight can still finish."""
+    _state(fitted, "release")
+    forward = _stand_in(fitted)
+    assert forward is not None
+    forward.fitted = None
+    if forward.module is not None:
+        if forward.options.checkpoints:
+            marks.unmark(forward.module)
+        if vars(forward.module).get("forward") is forward:
+            del forward.module.forward
+            if forward.own:
+                forward.module.forward = forward.original

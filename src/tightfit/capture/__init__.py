@@ -1,0 +1,1 @@
+"""Dynamo graphs in, programs of segment calls out."""

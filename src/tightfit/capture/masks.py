@@ -1,0 +1,119 @@
+"""Takes needless masks out of attention.
+
+Traced code cannot look at values, so it builds a dense mask even where eager code would notice that
+none is needed. That costs quadratic memory and the fastest kernels. So each step first computes only
+the masks and classifies them, and then runs a graph from which the needless ones are gone.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from enum import Enum
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from tightfit.capture.ops import Graph, Op, substituted, without_dead
+
+_POSITIONAL = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
+
+
+class Kind(Enum):
+    OPEN = 0
+    CAUSAL = 1
+    OTHER = 2
+
+
+@dataclass(frozen=True)
+class Probe:
+    ops: tuple[Op, ...]
+    masks: tuple[Op, ...]
+
+
+def _arguments(op: Op) -> dict[str, Any]:
+    return {**dict(zip(_POSITIONAL, op.args, strict=False)), **op.kwargs}
+
+
+def _mask_of(op: Op) -> Op | None:
+    if op.target is not scaled_dot_product_attention:
+        return None
+    arguments = _arguments(op)
+    mask, query, key = arguments.get("attn_mask"), arguments["query"], arguments["key"]
+    if mask is None or arguments.get("is_causal") or None in (mask.spec, query.spec, key.spec):
+        return None
+    # A mask that is broadcast over queries can be open, but its look says nothing about causality.
+    return mask if len(mask.spec.shape) > 1 else None
+
+
+def probe_of(graph: Graph) -> Probe:
+    """The masks that are cheap and safe to compute ahead of the graph, and the operations that do so."""
+    written = {storage for op in graph.ops for storage in op.writes}
+    safe = {op for op in (*graph.inputs, *graph.constants) if not op.storages & written}
+    if any(op.effect for op in graph.ops):
+        return Probe((), ())
+    for op in graph.ops:
+        impure = op.heavy or op.random or op.asserts or op.foreign or op.writes or op.storages & written
+        if not (impure or op.differentiable) and all(r in safe and not r.differentiable for r in op.reads):
+            safe.add(op)
+    found = (_mask_of(op) for op in graph.ops)
+    masks = tuple(dict.fromkeys(m for m in found if m is not None and m in safe and not m.differentiable))
+    return Probe(without_dead([op for op in graph.ops if op in safe], masks), masks)
+
+
+def classify(mask: Tensor) -> Kind:
+    # Look once at what is only broadcast.
+    rows, columns = mask.shape[-2:]
+    mask = mask[tuple(slice(None) if stride else slice(1) for stride in mask.stride()[:-2])]
+    if mask.dtype is torch.bool:
+        allowed, blocked = mask, ~mask
+    else:
+        allowed, blocked = mask == 0, mask <= torch.finfo(mask.dtype).min
+    is_open = allowed.all()
+    lower = torch.ones(rows, columns, dtype=torch.bool, device=mask.device).tril_()
+    facts = torch.stack([is_open, torch.where(lower, allowed, blocked).all()]).tolist()
+    return Kind.OPEN if facts[0] else Kind.CAUSAL if facts[1] and rows == columns else Kind.OTHER
+
+
+def specialised(graph: Graph, probe: Probe, kinds: Sequence[Kind]) -> Graph:
+    kind_of = dict(zip(probe.masks, kinds, strict=True))
+    renamed: dict[Op, Op] = {}
+
+    def rename(item: Any) -> Any:
+        return renamed.get(item, item) if isinstance(item, Op) else item
+
+    for op in graph.ops:
+        args, kwargs = op.args, op.kwargs
+        mask = _mask_of(op)
+        if mask is not None and kind_of.get(mask, Kind.OTHER) is not Kind.OTHER:
+            args, kwargs = (
+                (),
+                {**_arguments(op), "attn_mask": None, "is_causal": kind_of[mask] is Kind.CAUSAL},
+            )
+            key, value = _unrepeated(kwargs["key"]), _unrepeated(kwargs["value"])
+            if key is not None and value is not None and key.spec.shape[1] == value.spec.shape[1]:  # type: ignore[union-attr]
+                kwargs.update(key=key, value=value, enable_gqa=True)
+        renamed[op] = replace(op, args=substituted(args, rename), kwargs=dict(substituted(kwargs, rename)))
+    outputs = substituted(graph.outputs, rename)
+    return replace(graph, ops=without_dead(list(renamed.values()), outputs), outputs=outputs)
+
+
+def _unrepeated(op: Op) -> Op | None:
+    """`heads`, if `op` is `heads[:, :, None].expand(...).reshape(...)`: each head repeated for its group."""
+    if op.target != "reshape" or (expanded := op.args[0]).target != "expand":
+        return None
+    indexed = expanded.args[0]
+    whole = slice(None)
+    if indexed.name != "getitem" or indexed.args[1] != (whole, whole, None, whole, whole):
+        return None
+    heads = indexed.args[0]
+    if op.spec is None or heads.spec is None or len(heads.spec.shape) != 4:
+        return None
+    batch, count, length, width = heads.spec.shape
+    repeats = expanded.spec.shape[2]
+    if expanded.spec.shape != (batch, count, repeats, length, width):
+        return None
+    # On CUDA only the half-precision kernels take grouped heads; the rest would fall back to a quadratic one.
+    half = heads.spec.dtype in (torch.float16, torch.bfloat16)
+    supported = heads.spec.device.type == "cpu" or half
+    return heads if supported and op.spec.shape == (batch, count * repeats, length, width) else None

@@ -1,0 +1,49 @@
+"""The global settings that decide what an operator computes."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+from tightfit import _torch
+
+_AUTOCAST_DEVICES = ("cpu", "cuda")
+
+
+@dataclass(frozen=True)
+class Mode:
+    grad: bool
+    autocast: tuple[torch.dtype | None, ...]  # for each kind of device
+    attention_kernels: tuple[bool, ...]
+
+    @staticmethod
+    def current() -> "Mode":
+        autocast = tuple(
+            torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+            for kind in _AUTOCAST_DEVICES
+        )
+        return Mode(torch.is_grad_enabled(), autocast, _torch.attention_kernels())
+
+    def set(self) -> None:
+        torch.set_grad_enabled(self.grad)
+        for kind, dtype in zip(_AUTOCAST_DEVICES, self.autocast, strict=True):
+            torch.set_autocast_enabled(kind, dtype is not None)
+            if dtype is not None:
+                torch.set_autocast_dtype(kind, dtype)
+        _torch.set_attention_kernels(self.attention_kernels)
+
+
+@contextlib.contextmanager
+def changing_modes() -> Iterator[None]:
+    """Puts every setting back afterwards. No `torch.autocast` would empty its cache, so that is off."""
+    mode, caching = Mode.current(), torch.is_autocast_cache_enabled()
+    dtypes = {kind: torch.get_autocast_dtype(kind) for kind in _AUTOCAST_DEVICES}
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        mode.set()
+        torch.set_autocast_cache_enabled(caching)
+        for kind, dtype in dtypes.items():
+            torch.set_autocast_dtype(kind, dtype)

@@ -1,0 +1,128 @@
+"""A captured graph as a list of operations, each with what is known about its effects."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.node import map_aggregate
+
+from tightfit import _torch
+from tightfit.capture.modes import Mode
+
+Expr = Any  # an int, or a sympy expression of the graph's symbols
+
+
+def expression_of(number: Any) -> Expr:
+    if isinstance(number, int):
+        return number
+    expression = number.node.expr
+    return int(expression) if expression.is_Integer else expression
+
+
+@dataclass(frozen=True)
+class Spec:
+    """A tensor without its data."""
+
+    shape: tuple[Expr, ...]
+    stride: tuple[Expr, ...]
+    dtype: torch.dtype
+    device: torch.device
+    requires_grad: bool
+
+    @staticmethod
+    def of(tensor: Tensor) -> "Spec":
+        shape, stride = (tuple(map(expression_of, part)) for part in (tensor.shape, tensor.stride()))
+        return Spec(shape, stride, tensor.dtype, tensor.device, tensor.requires_grad)
+
+    @property
+    def nbytes(self) -> Expr:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def map(self, function: Callable[[Expr], Expr]) -> "Spec":
+        return replace(self, shape=tuple(map(function, self.shape)), stride=tuple(map(function, self.stride)))
+
+    def empty(self, sizes: Mapping[Expr, Any]) -> Tensor:
+        spec = self.map(lambda expression: _torch.evaluate(expression, sizes))
+        return torch.empty_strided(spec.shape, spec.stride, dtype=self.dtype, device=self.device)
+
+
+@dataclass(frozen=True)
+class Scalar:
+    """An argument that depends only on the graph's symbols."""
+
+    expression: Expr
+
+
+@dataclass(eq=False)
+class Op:
+    """One call and its result. An operation that works in place is not its tensor's name: the first one is."""
+
+    target: Any  # a function, a method's name, or None for an input of the graph
+    mode: Mode
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    spec: Spec | None = None  # None unless the result is one plain tensor
+    storages: frozenset[int] = frozenset()  # of the tensors in the result
+    writes: frozenset[int] = frozenset()
+    heavy: int = 0  # how many matrix products, convolutions and the like it runs
+    random: bool = False
+    asserts: bool = False
+    effect: bool = False  # it changes some global state that we know nothing about
+    foreign: str | None = None  # why only eager PyTorch can run it
+    module: str = ""
+    where: str = ""
+
+    def __repr__(self) -> str:
+        return f"<{self.name} in {self.module}>"
+
+    @property
+    def name(self) -> str:
+        return "input" if self.target is None else _torch.operator_name(self.target)
+
+    @property
+    def differentiable(self) -> bool:
+        return self.spec is not None and self.spec.requires_grad
+
+    @property
+    def reads(self) -> list["Op"]:
+        return found_in((self.args, self.kwargs), Op)
+
+
+@dataclass(frozen=True)
+class Graph:
+    inputs: tuple[Op, ...]
+    constants: dict[Op, Tensor]
+    symbols: dict[Expr, int]  # which input gives each
+    hints: dict[Expr, int]  # the values that it was captured with
+    ops: tuple[Op, ...]
+    outputs: tuple[Any, ...]
+    first_mode: Mode
+    last_mode: Mode
+
+
+def found_in(structure: Any, kind: type) -> list[Any]:
+    found: list[Any] = []
+    map_aggregate(structure, lambda item: found.append(item) if isinstance(item, kind) else None)  # type: ignore[func-returns-value]
+    return found
+
+
+def substituted(structure: Any, function: Callable[[Any], Any]) -> Any:
+    return map_aggregate(structure, function)
+
+
+def call(target: Any, args: Any, kwargs: Any) -> Any:
+    if isinstance(target, str):
+        return getattr(args[0], target)(*args[1:], **kwargs)
+    return target(*args, **kwargs)
+
+
+def without_dead(ops: list[Op], outputs: Any) -> tuple[Op, ...]:
+    """Unread random draws stay, so that the generator advances as it does in eager."""
+    live = set(found_in(outputs, Op))
+    for op in reversed(ops):
+        if op in live or op.writes or op.random or op.effect or op.asserts:
+            live.update([op, *op.reads])
+    return tuple(op for op in ops if op in live)

@@ -1,0 +1,177 @@
+"""Divides a graph into programs, which are ours to plan, and the few operations that autograd must see itself."""
+
+import itertools
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from tightfit.capture.cuts import Cuts
+from tightfit.capture.marks import mark
+from tightfit.capture.ops import Expr, Graph, Op, found_in
+from tightfit.capture.segment import Segment
+from tightfit.capture.tiling import loss_heads
+
+
+@dataclass(frozen=True)
+class Site:
+    """One call of a segment. Slots number a program's inputs first, then what its sites return."""
+
+    segment: Segment
+    name: str
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    symbols: tuple[Expr, ...]
+    marked: bool  # the user asked for its outputs to be kept
+    ops: Sequence[Op] = field(repr=False)
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """Segment calls that run with none of the user's Python between them."""
+
+    inputs: tuple[Op, ...]
+    sites: tuple[Site, ...]
+    outputs: dict[int, Op]  # by slot
+    owners: tuple[int, ...]  # for each slot, the first one that has its storage
+
+
+def lay_out(graph: Graph, native: Mapping[Op, str], cut_at_marks_only: bool) -> list[Program | Op]:
+    """`native` holds operations that are already known to need eager PyTorch."""
+    ops = list(graph.ops)
+    eager = {*native, *(op for op in ops if op.foreign)}
+    while True:
+        effects = [index for index, op in enumerate(ops) if op.effect]
+        if effects and eager.intersection(ops[effects[0] : effects[-1] + 1]):
+            eager.update(ops[effects[0] : effects[-1] + 1])
+        ops = _with_views_last(ops, eager)
+        last_read = {read: index for index, op in enumerate(ops) for read in op.reads}
+        last_read.update((op, len(ops)) for op in found_in(graph.outputs, Op))
+        steps: list[_Run | Op] = []
+        stop = 0
+        for is_eager, group in itertools.groupby(ops, eager.__contains__):
+            members = list(group)
+            stop += len(members)
+            outputs = [op for op in members if last_read.get(op, -1) >= stop]
+            steps += members if is_eager else [_Run(members, outputs, graph.hints)]
+        more = next(filter(None, (step.misfits() for step in steps if isinstance(step, _Run))), None)
+        if more is None:
+            return [step.program(cut_at_marks_only) if isinstance(step, _Run) else step for step in steps]
+        eager.update(more)
+
+
+def _with_views_last(ops: list[Op], eager: set[Op]) -> list[Op]:
+    """Eager views that only the caller reads move to the end, where they divide no program."""
+    written = {storage for op in ops for storage in op.writes}
+    last: list[Op] = []
+    pinned: set[Op] = set()
+    for op in reversed(ops):
+        is_view = op.storages and any(op.storages <= read.storages for read in op.reads)
+        if op in eager and op not in pinned and is_view and not op.storages & written and not op.effect:
+            last.append(op)
+        else:
+            pinned.update(op.reads)
+    moved = set(last)
+    return [op for op in ops if op not in moved] + last[::-1]
+
+
+class _Run:
+    """Consecutive operations that may become a program."""
+
+    def __init__(self, ops: list[Op], outputs: list[Op], hints: Mapping[Expr, int]) -> None:
+        self.ops, self.outputs = ops, outputs
+        self.position = {op: index for index, op in enumerate(ops)}
+        self.inputs = _read_from_outside(ops)
+        self.cuts = Cuts(ops, set(outputs), hints)
+        self.forced: set[int] = set()
+
+    def misfits(self) -> list[Op]:
+        return (
+            self._passing_objects()
+            or self._changing_inputs()
+            or self._returning_aliases()
+            or self._force_cuts()
+        )
+
+    def _passing_objects(self) -> list[Op]:
+        taking = [op for op in self.ops if any(r.spec is None and r not in self.position for r in op.reads)]
+        return taking + [op for op in self.outputs if op.spec is None]
+
+    def _changing_inputs(self) -> list[Op]:
+        """An in-place change to a differentiable input rewrites its history, and that of its views."""
+        outside = [storage for op in self.inputs for storage in op.storages]
+        written = {storage for op in self.ops for storage in op.writes}.intersection(outside)
+        involved = {s for op in (*self.inputs, *self.ops) if op.differentiable for s in op.storages}
+        reshaped = {s for op in self.ops if op.name == "changed" for s in op.storages}
+        shared = {storage for storage in written if outside.count(storage) > 1}
+        storages = written & (involved | reshaped | shared)
+        return [op for op in self.ops if (op.storages | op.writes) & storages]
+
+    def _returning_aliases(self) -> list[Op]:
+        """The caller may change an output in place, and autograd must then know what else that changes."""
+        seen = {storage for op in self.inputs for storage in op.storages}
+        written = {storage for op in self.ops for storage in op.writes}
+        for output in self.outputs:
+            if output.storages & seen:
+                if output.storages & written:
+                    family = [op for op in self.ops if (op.storages | op.writes) & output.storages]
+                    return family[1:] or family
+                return [output]
+            seen |= output.storages
+        return []
+
+    def _force_cuts(self) -> list[Op]:
+        """A returned tensor's hooks and gradient work only if its readers are in later autograd nodes."""
+        for output in self.outputs:
+            reader = self.cuts.first_reader(output)
+            if output.differentiable and reader is not None:
+                cut = self.cuts.between(self.position[output] + 1, reader, self.forced)
+                if cut is None:
+                    return [self.ops[reader]]
+                self.forced.add(cut)
+        return []
+
+    def program(self, cut_at_marks_only: bool) -> Program:
+        marks = {self.cuts.after(index) for index in self._last_marks()}
+        edges = {0, len(self.ops), *self.forced, *marks}
+        heads = [
+            (start, stop)
+            for start, stop in loss_heads(self.ops, self.outputs)
+            if self.cuts.between(start, start) is not None and not any(start < edge < stop for edge in edges)
+        ]
+        edges.update(edge for start, stop in heads for edge in (start, self.cuts.after(stop - 1)))
+        if not (cut_at_marks_only and marks):
+            pairs = [pair for pair in itertools.pairwise(sorted(edges)) if pair not in heads]
+            edges.update(cut for pair in pairs for cut in self.cuts.refine(*pair))
+        last_read = {
+            read: index for index, op in enumerate(self.ops) for read in op.reads if op.target is not mark
+        }
+        last_read.update((op, len(self.ops)) for op in self.outputs)
+        slots = {op: slot for slot, op in enumerate(self.inputs)}
+        sites: list[Site] = []
+        for start, stop in itertools.pairwise(sorted(edges)):
+            ops = [op for op in self.ops[start:stop] if op.target is not mark]
+            inputs, outputs = _read_from_outside(ops), [op for op in ops if last_read.get(op, -1) >= stop]
+            segment, symbols = Segment.of(ops, inputs, outputs)
+            taken = tuple(slots[op] for op in inputs)
+            given = tuple(slots.setdefault(op, len(slots)) for op in outputs)
+            sites.append(Site(segment, _name(ops), taken, given, tuple(symbols), stop in marks, ops))
+        first: dict[frozenset[int], int] = {}
+        owners = tuple(first.setdefault(op.storages, slot) for op, slot in slots.items())
+        return Program(tuple(self.inputs), tuple(sites), {slots[op]: op for op in self.outputs}, owners)
+
+    def _last_marks(self) -> list[int]:
+        """Marks on several outputs of one module make one cut."""
+        following = [op.target for op in self.ops[1:]] + [None]
+        return [i for i, op in enumerate(self.ops) if op.target is mark and following[i] is not mark]
+
+
+def _read_from_outside(ops: Sequence[Op]) -> list[Op]:
+    inside = set(ops)
+    return list(dict.fromkeys(read for op in ops for read in op.reads if read not in inside))
+
+
+def _name(ops: Sequence[Op]) -> str:
+    """The module that holds its heavy operations, or else its last operation."""
+    telling = [op for op in ops if op.heavy] or ops[-1:]
+    path = os.path.commonprefix([op.module.split(".") for op in telling])
+    return ".".join(path) or (telling[-1].name if telling else "checkpoint")

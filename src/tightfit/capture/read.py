@@ -1,0 +1,239 @@
+"""Turns Dynamo's graph into a `Graph`, by running it once on fake tensors and watching what each call does."""
+
+import contextlib
+import operator
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from tightfit import _torch
+from tightfit.capture.marks import mark
+from tightfit.capture.modes import Mode, changing_modes
+from tightfit.capture.ops import Graph, Op, Scalar, Spec, call, expression_of, substituted, without_dead
+
+_HEAVY = re.compile(r"(^|_)(add|badd)?b?mm$|convolution|attention|rnn|^_?cdist")
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+class Unreadable(Exception):
+    """The graph can only run as it is."""
+
+
+def changed(tensor: Tensor) -> Tensor:
+    """A new name for a tensor whose shape or `requires_grad` an in-place operation has changed."""
+    return tensor
+
+
+def read(module: fx.GraphModule, examples: Sequence[Any]) -> Graph:
+    placeholders = module.graph.find_nodes(op="placeholder")
+    values = [node.meta.get("example_value") for node in module.graph.nodes]
+    fakes = [value for value in _torch.tree_leaves(values) if isinstance(value, _torch.FakeTensor)]
+    if not fakes:
+        raise Unreadable("it has no plain tensors")
+    symbolic = any(isinstance(node.meta.get("example_value"), _SYMBOLIC) for node in placeholders)
+    dispatcher = _torch.python_dispatcher() if symbolic else contextlib.nullcontext()
+    reader = _Reader(module)
+    with changing_modes(), fakes[0].fake_mode, dispatcher:
+        try:
+            return reader.run(dict(zip(placeholders, examples, strict=True)))
+        except Unreadable:
+            raise
+        except Exception as error:
+            raise Unreadable(f"it cannot run on fake tensors: {error}") from error
+
+
+class _Watcher(_torch.TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, op: Op) -> None:
+        super().__init__()
+        self.op = op
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        op, kwargs = self.op, kwargs or {}
+        op.writes |= _storages(_torch.written_by(func, args, kwargs))
+        op.heavy += bool(_HEAVY.search(_torch.operator_name(func)))
+        op.random |= torch.Tag.nondeterministic_seeded in getattr(func, "tags", ())
+        return func(*args, **kwargs)
+
+
+class _Computed(torch.autograd.Function):
+    """Makes a tensor that is not a leaf, so that it may be changed in place."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        return tensor.detach()
+
+
+def _tensors(value: Any) -> list[Tensor]:
+    return [leaf for leaf in _torch.tree_leaves(value) if isinstance(leaf, Tensor)]
+
+
+def _storages(value: Any) -> frozenset[int]:
+    return frozenset(_torch.storage_id(t) for t in _tensors(value) if _torch.has_plain_storage(t))
+
+
+class _Reader:
+    def __init__(self, module: fx.GraphModule) -> None:
+        self.module = module
+        self.values: dict[fx.Node, Any] = {}  # kept to the end, so that no storage's id is used twice
+        self.names: dict[fx.Node, Any] = {}  # what stands for each node in arguments, unless it is a tensor
+        self.latest: dict[int, Op] = {}  # each tensor's current name, by its id
+        self.sharing: dict[int, list[Tensor]] = {}
+        self.ops: list[Op] = []
+        self.inputs: list[Op] = []
+        self.constants: dict[Op, Tensor] = {}
+        self.symbols: dict[Any, int] = {}
+        self.hints: dict[Any, int] = {}
+
+    def run(self, examples: dict[fx.Node, Any]) -> Graph:
+        first_mode = Mode.current()
+        for node in self.module.graph.nodes:
+            if node.op == "placeholder":
+                self.read_input(node, examples[node])
+            elif node.op == "get_attr":
+                self.read_constant(node)
+            elif node.op == "call_module":
+                raise Unreadable(f"it calls the module {node.target} without tracing it")
+            elif node.op != "output":
+                self.read_call(node)
+        outputs = self.named(tuple(self.module.graph.output_node().args[0]))
+        ops = without_dead(self.ops, outputs)
+        return Graph(
+            tuple(self.inputs),
+            self.constants,
+            self.symbols,
+            self.hints,
+            ops,
+            outputs,
+            first_mode,
+            Mode.current(),
+        )
+
+    def named(self, structure: Any) -> Any:
+        def name(item: Any) -> Any:
+            if not isinstance(item, fx.Node):
+                return item
+            return self.names[item] if item in self.names else self.latest[id(self.values[item])]
+
+        return substituted(structure, name)
+
+    def describe(self, op: Op, node: fx.Node, value: Any) -> None:
+        self.values[node] = value
+        op.storages = _storages(value)
+        if not all(map(_torch.has_plain_storage, _tensors(value))):
+            op.foreign = "it uses a sparse, nested or wrapped tensor"
+        if isinstance(value, Tensor) and op.foreign is None:
+            self.rename(value, op)
+            self.sharing.setdefault(_torch.storage_id(value), []).append(value)
+        else:
+            self.names[node] = op
+
+    def rename(self, tensor: Tensor, op: Op) -> None:
+        op.spec = Spec.of(tensor)
+        self.check_symbols(*op.spec.shape, *op.spec.stride)
+        self.latest[id(tensor)] = op
+
+    def check_symbols(self, *expressions: Any) -> None:
+        if self.ops and any(
+            not getattr(e, "free_symbols", set()) <= self.symbols.keys() for e in expressions
+        ):
+            raise Unreadable("a size in it depends on the values in a tensor")
+
+    def read_input(self, node: fx.Node, example: Any) -> None:
+        op, value = Op(None, Mode.current()), node.meta.get("example_value", example)
+        if isinstance(value, Tensor):
+            value = value.detach().requires_grad_(example.requires_grad)
+            if not example.is_leaf:
+                with torch.enable_grad():
+                    value = _Computed.apply(value)
+        elif isinstance(value, torch.SymInt) and value.node.hint is not None:
+            if value.node.expr.is_Symbol:
+                self.symbols.setdefault(value.node.expr, len(self.inputs))
+                self.hints[value.node.expr] = value.node.hint
+        else:
+            op.foreign = f"it takes a {type(example).__name__}"
+        self.inputs.append(op)
+        self.describe(op, node, value)
+        if isinstance(value, torch.SymInt) and op.foreign is None:
+            self.names[node] = Scalar(expression_of(value))
+
+    def read_constant(self, node: fx.Node) -> None:
+        value = operator.attrgetter(str(node.target))(self.module)
+        if isinstance(value, Tensor):
+            op = Op(None, Mode.current())
+            self.constants[op] = value
+            self.describe(op, node, torch.empty_like(value).requires_grad_(value.requires_grad))
+        else:
+            self.values[node] = self.names[node] = value
+
+    def read_call(self, node: fx.Node) -> None:
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), self.values.__getitem__)
+        name = _torch.operator_name(node.target)
+        if name in _torch.SETTERS:
+            self.values[node] = self.names[node] = call(node.target, args, kwargs)
+            torch.set_autocast_cache_enabled(False)
+            return
+        op = Op(node.target, Mode.current(), self.named(node.args), dict(self.named(node.kwargs)))
+        op.module, op.where = _module_path(node), source_line(node)
+        op.asserts = name in _torch.ASSERTIONS or node.target is mark
+        if isinstance(node.target, _torch.HigherOrderOperator):
+            # Many of them cannot run under a dispatch mode. Dynamo has checked that they change no input.
+            value, op.heavy, op.random = call(node.target, args, kwargs), 2, True
+        else:
+            with _Watcher(op):
+                value = call(node.target, args, kwargs)
+        self.record(node, op, value)
+
+    def record(self, node: fx.Node, op: Op, value: Any) -> None:
+        numbers = _torch.tree_leaves(tuple(value) if isinstance(value, torch.Size) else value)
+        if numbers and all(isinstance(number, (int, float, *_SYMBOLIC)) for number in numbers):
+            self.values[node] = value
+            self.names[node] = substituted(tuple(value) if isinstance(value, tuple) else value, self.scalar)
+            if not op.writes and _tensors([self.values[read] for read in node.all_input_nodes]):
+                return
+            if getattr(node.target, "__module__", None) in ("_operator", "builtins", "math", "torch"):
+                return
+            op.effect = True
+        elif isinstance(value, Tensor) and id(value) in self.latest:
+            self.values[node] = value
+            if not (op.writes or op.asserts or Spec.of(value) != self.latest[id(value)].spec):
+                return
+            op.asserts = (
+                op.asserts or not op.writes
+            )  # such as requires_grad_(), which nothing else would keep
+        else:
+            self.describe(op, node, value)
+            op.effect = not (_tensors(value) or op.writes or op.asserts or node.target is operator.getitem)
+        op.foreign = op.foreign or next((read.foreign for read in op.reads if read.spec is None), None)
+        self.ops.append(op)
+        touched = op.writes | (_storages(value) if op.asserts else frozenset())
+        for tensor in (tensor for storage in touched for tensor in self.sharing.get(storage, ())):
+            old = self.latest[id(tensor)]
+            if Spec.of(tensor) != old.spec:
+                op.writes |= old.storages
+                self.ops.append(replace(op, target=changed, args=(old,), kwargs={}, storages=old.storages))
+                self.ops[-1].heavy, self.ops[-1].random = 0, False
+                self.rename(tensor, self.ops[-1])
+
+    def scalar(self, number: Any) -> Any:
+        if not isinstance(number, _SYMBOLIC):
+            return number
+        self.check_symbols(number.node.expr)
+        return Scalar(expression_of(number))
+
+
+def _module_path(node: fx.Node) -> str:
+    """ "model.layers.0" for Dynamo's "L['self']._modules['model']._modules['layers']._modules['0']"."""
+    stack = list(node.meta.get("nn_module_stack", {}).values())
+    words = re.findall(r"\w+", stack[-1][0])[2:] if stack else []
+    return ".".join(word for word in words if word not in ("_modules", "__self__"))
+
+
+def source_line(node: fx.Node) -> str:
+    places = re.findall(r'File "([^"]+)", line (\d+)', node.meta.get("stack_trace") or "")
+    return ":".join(places[-1]) if places else "an unknown line"

@@ -1,0 +1,113 @@
+"""A segment: a stretch of a graph with its names taken out, so that repeated layers compare equal."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+import sympy
+from torch import Tensor, fx
+
+from tightfit import _torch
+from tightfit.capture.modes import Mode, changing_modes
+from tightfit.capture.ops import Expr, Op, Scalar, Spec, call, found_in, substituted
+
+
+@cache
+def symbol(position: int) -> Expr:
+    return sympy.Symbol(f"n{position}", integer=True, positive=True)
+
+
+def sizes_by_symbol(sizes: Sequence[Any]) -> dict[Expr, Any]:
+    return {symbol(position): size for position, size in enumerate(sizes)}
+
+
+@dataclass(frozen=True)
+class Ref:
+    """The segment's inputs are numbered first, then its instructions' results."""
+
+    index: int
+
+
+@dataclass(frozen=True)
+class Instruction:
+    target: Any
+    mode: Mode
+    signature: Any  # the arguments in a form that compares exactly: 1, 1.0 and True differ
+    args: tuple[Any, ...] = field(compare=False)
+    kwargs: dict[str, Any] = field(compare=False)
+
+
+@dataclass(frozen=True)
+class Segment:
+    inputs: tuple[Spec, ...]
+    code: tuple[Instruction, ...]
+    results: tuple[int, ...]
+    outputs: tuple[Spec, ...]
+
+    @staticmethod
+    def of(ops: Sequence[Op], inputs: Sequence[Op], outputs: Sequence[Op]) -> tuple["Segment", list[Expr]]:
+        """Also returns the graph's symbols that the segment's own stand for."""
+        renamed: dict[Expr, Expr] = {}
+        numbers = {op: index for index, op in enumerate([*inputs, *ops])}
+
+        def rename(expression: Expr) -> Expr:
+            if isinstance(expression, int):
+                return expression
+            for found in sorted(expression.free_symbols - renamed.keys(), key=str):
+                renamed[found] = symbol(len(renamed))
+            return expression.xreplace(renamed)
+
+        def anonymous(item: Any) -> Any:
+            if isinstance(item, Scalar):
+                return Scalar(rename(item.expression))
+            return Ref(numbers[item]) if isinstance(item, Op) else item
+
+        def specs(values: Sequence[Op]) -> tuple[Spec, ...]:
+            return tuple(op.spec.map(rename) for op in values if op.spec is not None)
+
+        def instruction(op: Op) -> Instruction:
+            args, kwargs = substituted((op.args, op.kwargs), anonymous)
+            return Instruction(op.target, op.mode, _signature((args, kwargs)), args, kwargs)
+
+        results = tuple(numbers[op] for op in outputs)
+        return Segment(specs(inputs), tuple(map(instruction, ops)), results, specs(outputs)), list(renamed)
+
+    def run(self, sizes: Sequence[Any], inputs: Sequence[Tensor]) -> list[Tensor]:
+        """Run it as eager PyTorch would."""
+        values, symbols = list(inputs), sizes_by_symbol(sizes)
+
+        def value(item: Any) -> Any:
+            if isinstance(item, Scalar):
+                return _torch.evaluate(item.expression, symbols)
+            return values[item.index] if isinstance(item, Ref) else item
+
+        with changing_modes():
+            mode = None
+            for instruction in self.code:
+                if instruction.mode != mode:
+                    (mode := instruction.mode).set()
+                values.append(
+                    call(instruction.target, *substituted((instruction.args, instruction.kwargs), value))
+                )
+        return [values[index] for index in self.results]
+
+
+def _signature(arguments: Any) -> Any:
+    """Subgraphs, such as a custom autograd function's, count by their code and not by their names."""
+    subgraphs = []
+    for module in found_in(arguments, fx.GraphModule):
+        numbers = {node: Ref(index) for index, node in enumerate(module.graph.nodes)}
+        for node in module.graph.nodes:
+            inner = getattr(module, node.target) if node.op == "get_attr" else None
+            target = node.target if node.op.startswith("call") else None
+            subgraphs.append(
+                (target, _signature((fx.node.map_arg((node.args, node.kwargs), numbers.get), inner)))
+            )
+
+    def exact(item: Any) -> Any:
+        return (
+            "subgraph" if isinstance(item, fx.GraphModule) else id(item) if isinstance(item, Tensor) else item
+        )
+
+    return repr(substituted(arguments, exact)), tuple(subgraphs)

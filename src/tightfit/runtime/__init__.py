@@ -1,0 +1,1 @@
+"""Runs plans: one scope for each forward in flight, one autograd node for each segment call."""

@@ -1,0 +1,92 @@
+"""What a forward leaves behind. References point only upstream, so what no backward can reach is freed at once.
+
+Nothing here holds a tensor that has a `grad_fn`, which would close a cycle through the autograd graph.
+"""
+
+import weakref
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from tightfit import _torch
+from tightfit.variants.variant import Variant
+
+if TYPE_CHECKING:
+    from tightfit.runtime.run import Run
+
+
+class Watch:
+    """Tells whether a tensor that the user's code can reach has been changed in place."""
+
+    __slots__ = ("_probe", "_version")
+
+    def __init__(self, tensor: Tensor | None = None) -> None:
+        self._probe = tensor
+        self._version = 0 if tensor is None else _torch.version(tensor)
+
+    def follow(self, tensor: Tensor) -> None:
+        self._probe, self._version = tensor, _torch.version(tensor)
+        self.let_go()
+
+    def let_go(self) -> None:
+        """Keep the tensor's version counter, but not its data."""
+        if self._probe is not None:
+            self._probe = self._probe.detach()
+            self._probe.data = self._probe.new_empty(0)
+
+    @property
+    def changed(self) -> bool:
+        return self._probe is not None and _torch.version(self._probe) != self._version
+
+
+class Cell:
+    """An input of a call. Unless it is the program's own input, its tensor is a cache."""
+
+    __slots__ = ("__weakref__", "born", "copied", "producer", "tensor", "watch")
+
+    def __init__(self, tensor: Tensor, producer: "Call | None", watch: Watch | None, born: int) -> None:
+        self.tensor: Tensor | None = tensor
+        self.producer, self.watch = producer, watch
+        self.born = born  # the index of the first call that needs it
+        self.copied = False
+
+    def copy(self) -> Tensor:
+        """Take a copy with the same strides, out of the way of a coming write."""
+        tensor = self.tensor
+        assert tensor is not None
+        extent = 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+        with torch.no_grad():
+            flat = tensor.as_strided((extent if tensor.numel() else 0,), (1,)).clone()
+        self.tensor, self.copied = flat.as_strided(tensor.shape, tensor.stride()).detach(), True
+        if self.watch is not None:
+            self.watch.let_go()
+        return self.tensor
+
+
+class Call:
+    """One segment call of one forward."""
+
+    __slots__ = (
+        "__weakref__",
+        "index",
+        "inputs",
+        "random_state",
+        "run",
+        "saved",
+        "spent",
+        "variant",
+        "watches",
+    )
+
+    def __init__(self, run: "Run", index: int, inputs: list[Cell]) -> None:
+        self.run, self.index, self.inputs = run, index, inputs
+        self.variant: Variant | None = None
+        self.saved: list[Tensor] | None = None
+        self.random_state: tuple[Tensor, ...] | None = None
+        self.watches: list[Watch | None] = []  # numbered as in `Traits.eager_reads`
+        self.spent: frozenset[int] = frozenset()  # what eager would have freed by now, numbered likewise
+
+
+def alive(ref: "weakref.ref[Cell] | None") -> Cell | None:
+    return None if ref is None else ref()

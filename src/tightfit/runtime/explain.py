@@ -1,0 +1,103 @@
+"""Puts a decision into words: the plan, or the reason that there is none."""
+
+from dataclasses import dataclass
+
+from tightfit.device.sizes import format_size
+from tightfit.planner.plan import BudgetError, Plan, PlannedSegment, listed
+from tightfit.runtime.room import Room
+from tightfit.runtime.scheduler import Decision
+from tightfit.runtime.script import Hold
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """A decision, and the room in which it was made."""
+
+    decision: Decision
+    room: Room
+    gradients: tuple[Hold, ...]
+    step_bytes: int
+    least: bool
+
+    def total(self, step_peak_bytes: int) -> int:
+        return max(self.room.fixed_bytes + self.room.loose_bytes + step_peak_bytes, self.step_bytes)
+
+    def at_peak(self) -> dict[str, int]:
+        room, outcome = self.room, self.decision.outcome
+        call = self.decision.planner.chain.calls[outcome.peak_call]
+        new = sum(
+            h.nbytes
+            for h in self.gradients
+            if outcome.peak_in_backward and h.start <= outcome.peak_call < h.stop
+        )
+        return {
+            "weights": room.residents.weights,
+            "gradients": room.residents.gradients + new,
+            "optimizer state": room.residents.optimizer_state,
+            "kept activations": outcome.held_at_peak_bytes,
+            f"{'backward' if outcome.peak_in_backward else 'forward'} of {call.name}, with outputs": (
+                outcome.peak_bytes - outcome.held_at_peak_bytes - new
+            ),
+            "other forwards in flight": room.rival_bytes,
+            "outputs of earlier steps": room.loose_bytes,
+            "inputs and other": room.residents.other + room.margin_bytes,
+        }
+
+    def plan(self) -> Plan:
+        planner, outcome = self.decision.planner, self.decision.outcome
+        segments = []
+        for number, (group, offloaded) in enumerate(
+            zip(self.decision.schedule, outcome.offloaded_bytes, strict=True)
+        ):
+            for index, choice in enumerate(group.options, group.start):
+                call = planner.chain.calls[index]
+                option, last = call.options[choice], index + 1 == group.stop
+                held = sum(v.nbytes for v in call.outputs if not group.span or v.last_reader >= group.stop)
+                held += 0 if group.span else option.saved_bytes
+                ns = (
+                    option.forward_ns + option.backward_ns + (call.options[0].forward_ns if group.span else 0)
+                )
+                moved = offloaded if last else 0
+                span = number if group.span else None
+                segments.append(
+                    PlannedSegment(call.name, option.name, span, max(0, held - moved), moved, ns / 1e9)
+                )
+        fastest, peak = planner.outcome(planner.unconstrained), self.total(outcome.peak_bytes)
+        return Plan(
+            budget=peak if self.least else self.room.budget,
+            peak=peak,
+            floor=self.total(planner.floor_bytes),
+            unconstrained=self.total(fastest.peak_bytes),
+            seconds=outcome.ns / 1e9,
+            segments=tuple(segments),
+            _unconstrained_seconds=fastest.ns / 1e9,
+            _at_peak=self.at_peak(),
+        )
+
+    def refusal(self, remedies: list[str], partial: bool) -> BudgetError:
+        """For the leanest decision, which still does not fit. `partial`: the step has only been seen in part."""
+        needed, parts = self.total(self.decision.outcome.peak_bytes), self.at_peak()
+        if needed == self.step_bytes:
+            weights = parts["weights"]
+            parts = {"weights": weights, "optimizer.step(), with state and gradients": needed - weights}
+        return budget_error(self.room, needed, parts, remedies, partial)
+
+
+def budget_error(
+    room: Room, needed: int, parts: dict[str, int], remedies: list[str], partial: bool
+) -> BudgetError:
+    advice = list(remedies)
+    if room.loose_bytes > needed - room.budget:
+        advice.insert(0, "let go of earlier steps' outputs before the next forward")
+    if room.residents.optimizer_state and not room.residents.sharded:
+        advice.append("shard the optimizer's state across ranks or to the host with tightfit.shard")
+    advice.append("use a smaller batch" if room.residents.total < room.budget else "use lower precision")
+    amount, budget = format_size(needed), format_size(room.budget)
+    if amount == budget:
+        amount, budget = f"{needed:,} bytes", f"{room.budget:,} bytes"
+    return BudgetError(
+        f"fit: the step needs {'at least ' if partial else ''}{amount} but the budget is {budget} ({listed(parts)}); "
+        f"raise the budget, or {', or '.join(advice)}",
+        room.budget,
+        needed,
+    )

@@ -1,0 +1,195 @@
+"""A fitted model or function: what stands in for its forward, and all that lasts from step to step."""
+
+import contextvars
+import functools
+import logging
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from tightfit import _torch
+from tightfit.capture import marks
+from tightfit.capture.outputs import selected
+from tightfit.device import memory
+from tightfit.device.tiers import Tier, tier_for
+from tightfit.runtime.explain import Verdict
+from tightfit.runtime.graphs import CapturedGraph
+from tightfit.runtime.options import Options
+from tightfit.runtime.residents import find_optimizers
+from tightfit.runtime.scheduler import Scheduler
+from tightfit.runtime.scope import Scope
+from tightfit.runtime.tracker import Tracker, users_line
+from tightfit.variants.library import Library
+
+_log = logging.getLogger("tightfit")
+_scope: contextvars.ContextVar[Scope | None] = contextvars.ContextVar("tightfit_scope", default=None)
+_RECAPTURES = 64  # of one function
+_MOST_REGIONS = 200
+
+
+@dataclass(frozen=True)
+class EagerRegion:
+    where: str
+    why: str
+
+
+def _step(forward: Callable[..., Any], outputs: tuple[str, ...] | None, args: Any, kwargs: Any) -> Any:
+    result = forward(*args, **kwargs)
+    return result if outputs is None else selected(result, outputs)
+
+
+def _tensors_in(args: Any, kwargs: Any) -> list[Tensor]:
+    return [leaf for leaf in _torch.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+
+
+def _own_copy(function: Any) -> Any:
+    """Dynamo keeps its cache on the code object, so a copy's entries go when the copy does."""
+    return type(function)(function.__code__.replace(), function.__globals__, function.__name__)
+
+
+def _run_graph(graph: "weakref.ref[CapturedGraph]", *args: Any) -> Any:
+    scope, captured = _scope.get(), graph()
+    assert scope is not None and captured is not None
+    return captured(scope, args)
+
+
+def _backend(
+    owner: "weakref.ref[Fitted]", module: fx.GraphModule, examples: Sequence[Any]
+) -> Callable[..., Any]:
+    """Dynamo keeps this and what it returns for ever, so neither holds more than a weak reference."""
+    fitted = owner()
+    assert fitted is not None
+    _log.info("capturing graph %d", len(fitted.graphs) + 1)
+    fitted.graphs.append(CapturedGraph(fitted, module, examples))
+    return functools.partial(_run_graph, weakref.ref(fitted.graphs[-1]))
+
+
+class Fitted:
+    def __init__(self, forward: Callable[..., Any], module: nn.Module | None, options: Options) -> None:
+        self._forward, self.options = forward, options
+        self.module = module
+        self.weights: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self.device = torch.device("cpu")
+        self.scheduler = Scheduler(Library(options.compile))
+        self.graphs: list[CapturedGraph] = []
+        self.regions: dict[str, str] = {}
+        self.verdict: Verdict | None = None
+        self.steps = 0
+        self.had_ample_room = False
+        self._tiers: dict[torch.device, Tier | None] = {}
+        self._dynamo: _torch.Dynamo | None = None
+        self._learnt_margin_bytes = 0
+
+    def _capture(self) -> _torch.Dynamo:
+        marks.record_marks()
+        find_optimizers()
+        backend = functools.partial(_backend, weakref.ref(self))
+        return _torch.Dynamo(
+            _own_copy(_step),
+            lambda module, examples: backend(module, examples),
+            skip_nnmodule_hook_guards=False,
+            optimize_ddp=False,  # segments already let communication overlap backward
+            specialize_float=True,
+            allow_unspec_int_on_nn_module=True,
+            capture_scalar_outputs=False,
+            capture_dynamic_output_shape_ops=False,
+            recompile_limit=_RECAPTURES,
+            accumulated_recompile_limit=1 << 30,
+        )
+
+    def all_weights(self) -> Iterator[Tensor]:
+        return iter(list(self.weights.values()))
+
+    def tier(self, device: torch.device) -> Tier | None:
+        if device not in self._tiers:
+            self._tiers[device] = tier_for(self.options.offload, device)
+        return self._tiers[device]
+
+    def margin_bytes(self, device: torch.device) -> int:
+        return memory.margin_bytes(device, self.options.budget.nbytes or 0) + self._learnt_margin_bytes
+
+    def __call__(self, args: Any, kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return self._forward(*args, **kwargs)
+        if _scope.get() is not None:  # inside another fitted call, whose budget governs
+            return self._captured(args, kwargs)
+        return self.run(args, kwargs, None)[0]
+
+    def _captured(self, args: Any, kwargs: Any) -> Any:
+        outputs = self.options.outputs if self.module is None or self.module.training else None
+        self._dynamo = dynamo = self._dynamo or self._capture()
+        try:
+            return dynamo(self._forward, outputs, args, kwargs)
+        finally:
+            while dynamo.breaks:
+                reason, stack = dynamo.breaks.pop(0)
+                where = f"{stack[-1].filename}:{stack[-1].lineno}" if stack else "an unknown line"
+                self.note_region(where, f"graph break: {reason.strip().partition(chr(10))[0]}")
+
+    def find_device(self, args: Any, kwargs: Any) -> torch.device:
+        if self.module is not None:
+            self.weights.update((id(t), t) for t in (*self.module.parameters(), *self.module.buffers()))
+        devices = (tensor.device for tensor in (*self.all_weights(), *_tensors_in(args, kwargs)))
+        self.device = next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
+        return self.device
+
+    def run(self, args: Any, kwargs: Any, written: list[tuple[Tensor, Tensor]] | None) -> tuple[Any, Scope]:
+        """With `written` it is a trial, which adds each tensor that it changes, and the old value, to that list."""
+        self._dynamo = self._dynamo or self._capture()
+        scope = Scope(self, self.find_device(args, kwargs), _tensors_in(args, kwargs), written)
+        token = _scope.set(scope)
+        try:
+            with Tracker(scope):
+                result = self._captured(args, kwargs)
+            scope.finish(result)
+        except BaseException:
+            scope.abandon()
+            raise
+        finally:
+            _scope.reset(token)
+        return result, scope
+
+    def note_region(self, where: str, why: str) -> None:
+        if where not in self.regions and len(self.regions) < _MOST_REGIONS:
+            self.regions[where] = why
+            _log.info("running eagerly at %s: %s", where, why)
+
+    def note_eager_code(self) -> None:
+        """Dynamo can skip a whole function without a word, as when it has been recaptured too often."""
+        where = users_line()
+        if not any(known.rpartition(":")[0] == where.rpartition(":")[0] for known in self.regions):
+            self.note_region(where, "Dynamo did not capture this code")
+
+    def stepped(self, verdict: Verdict, first_pass: bool) -> None:
+        self.verdict, self.steps = verdict, self.steps + first_pass
+        planner = verdict.decision.planner
+        self.had_ample_room = (
+            1.25 * planner.outcome(planner.unconstrained).peak_bytes <= verdict.room.free_bytes
+        )
+        before = memory.high_water_bytes(self.device)
+        if before is not None:
+            _torch.after_backward(functools.partial(self._learn, verdict, before))
+
+    def _learn(self, verdict: Verdict, before: int) -> None:
+        """The allocator's high-water mark is the user's to reset, so it tells only of a new record."""
+        after = memory.high_water_bytes(self.device) or 0
+        if after > before:
+            self._learnt_margin_bytes += max(0, after - verdict.total(verdict.decision.outcome.peak_bytes))
+
+    def remedies(self, verdict: Verdict | None) -> list[str]:
+        remedies = []
+        if self.options.outputs is None and verdict is not None:
+            outputs = max((bound.shared_bytes for _, bound in verdict.decision.script.visits()), default=0)
+            if 8 * outputs > verdict.decision.outcome.peak_bytes:
+                remedies.append(
+                    'pass outputs=["loss"] so that unread outputs, such as logits, need never exist whole'
+                )
+        if self.tier(self.device) is None:
+            remedies.append("pass a directory as offload")
+        if self.regions:
+            remedies.append("make the code in stats_of(model).eager_regions capturable")
+        return remedies

@@ -1,0 +1,289 @@
+"""Makes one scope's decisions: what each program keeps, whom to evict, and when to refuse."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from tightfit import _torch
+from tightfit.device import memory
+from tightfit.planner.chain import Group
+from tightfit.planner.plan import BudgetError
+from tightfit.runtime.bound import Bound
+from tightfit.runtime.explain import Verdict, budget_error
+from tightfit.runtime.residents import census
+from tightfit.runtime.room import Room
+from tightfit.runtime.scheduler import Decision, Terms
+from tightfit.runtime.script import Entry, Hold, Leaf, Record, Visit, part_of
+
+if TYPE_CHECKING:
+    from tightfit.runtime.scope import Scope
+
+# With no step to go by, a forward keeps everything only while that takes less than this share of the room.
+_BLIND_SHARE = 0.25
+
+
+class Governor:
+    def __init__(self, scope: "Scope") -> None:
+        self._scope, self._fitted = scope, scope.fitted
+        self._room: Room | None = None
+        self._first_resident_bytes: int | None = None
+        self._expected: Verdict | None = None
+        self._keeping = True
+        self._manual = self._fitted.options.manual
+
+    def lose_plan(self) -> None:
+        self._expected, self._keeping = None, False
+
+    @property
+    def _terms(self) -> Terms:
+        tier = self._scope.tier
+        return Terms(self._manual, None if tier is None else tier.bytes_per_ns)
+
+    def _rivals(self) -> list["Scope"]:
+        return [scope for scope in self._scope.ledger.scopes() if scope.notes is not self._scope.notes]
+
+    def _measure(self) -> Room:
+        scope, ledger, device = self._scope, self._scope.ledger, self._scope.ledger.device
+        rivals = self._rivals()
+        in_flight = [self._fitted, *(rival.fitted for rival in rivals if rival.pending)]
+        weights = {id(weight): weight for fitted in set(in_flight) for weight in fitted.all_weights()}
+        inputs = [ref() for each in (scope, *rivals) for ref in each.inputs.values()]
+        named = [fitted.options.optimizer for fitted in in_flight if fitted.options.optimizer is not None]
+        residents = census(device, weights.values(), inputs, named, ledger.blocks)  # type: ignore[arg-type]
+        rival_bytes = sum(rival.held_bytes for rival in rivals)
+        in_use = memory.allocated_bytes(device)
+        if in_use is None:
+            in_use = residents.total + rival_bytes + ledger.block_bytes + scope.held_bytes
+        else:
+            counted = (
+                residents.total - residents.foreseen + rival_bytes + ledger.block_bytes + scope.held_bytes
+            )
+            residents = replace(residents, other=residents.other + in_use - counted)
+        budget = min(fitted.options.budget.bytes_on(device, in_use) for fitted in in_flight)
+        loose_bytes = ledger.block_bytes - scope.notes.account.nbytes
+        self._room = Room(budget, residents, loose_bytes, rival_bytes, self._fitted.margin_bytes(device))
+        if self._first_resident_bytes is None:
+            self._first_resident_bytes = residents.total
+        return self._room
+
+    def _evict_a_rival(self) -> bool:
+        """The oldest first, since its backward is likely the furthest off."""
+        for rival in self._rivals():
+            held = rival.held_bytes
+            if held:
+                rival.evict()
+                if rival.held_bytes < held:
+                    self._measure()
+                    return True
+        return False
+
+    def _detained(self) -> bool:
+        """Autograd sums a weight's gradients over all forwards before it adds them to `.grad`."""
+        return any(rival.pending and rival.fitted is self._fitted for rival in self._rivals())
+
+    def _judge(
+        self,
+        record: Record,
+        room: Room,
+        gradients: Sequence[Hold],
+        forward_bytes: int = 0,
+        fixed: Collection[tuple[int, int]] = (),
+        leanest: bool = False,
+    ) -> Verdict | None:
+        script = record.script(gradients, forward_bytes, fixed)
+        least = self._fitted.options.budget.least
+        decision = self._fitted.scheduler.decide(
+            script, self._terms, None if least or leanest else room.free_bytes
+        )
+        if decision is None:
+            return None
+        verdict = Verdict(decision, room, tuple(gradients), room.step_bytes(record.leaves), least)
+        return verdict if leanest or verdict.total(decision.outcome.peak_bytes) <= room.budget else None
+
+    def _refusal(self, record: Record, room: Room, gradients: Sequence[Hold], partial: bool) -> BudgetError:
+        verdict = self._judge(record, room, gradients, leanest=True)
+        assert verdict is not None
+        return verdict.refusal(self._fitted.remedies(verdict), partial)
+
+    def _reserve(self, verdict: Verdict) -> None:
+        if self._scope.tier is not None:
+            self._scope.tier.reserve(sum(verdict.decision.outcome.offloaded_bytes))
+
+    def _expect(self, first: Bound) -> None:
+        record = self._fitted.scheduler.guess(first)
+        while record is not None and self._expected is None:
+            room = self._room
+            assert room is not None
+            # Outputs of the last step are often let go between forward and backward. The record knows.
+            forward_bytes = max(0, room.loose_bytes - record.drift_bytes)
+            later = replace(room, loose_bytes=record.drift_bytes)
+            gradients = list(room.gradients(record.leaves, self._detained()))
+            self._expected = self._judge(record, later, gradients, forward_bytes)
+            if self._expected is not None:
+                self._reserve(self._expected)
+            elif not self._evict_a_rival():
+                self._keeping = False
+                return
+
+    def _is_expected(self, entries: Sequence[Entry]) -> bool:
+        """Whether the step so far is the expected one, and no larger than the plan can bear."""
+        verdict, room = self._expected, self._room
+        if verdict is None or room is None:
+            return False
+        script = verdict.decision.script
+        seen, expected = entries[-1], script.entries[len(entries) - 1 : len(entries)]
+        if not (expected and isinstance(seen, Visit) and isinstance(expected[0], Visit)):
+            return False
+        if seen.bound is not expected[0].bound or [type(e) for e in entries] != [
+            type(e) for e in script.entries[: len(entries)]
+        ]:
+            return False
+        more = seen.base_bytes - expected[0].base_bytes + room.loose_bytes - script.forward_bytes
+        return room.fixed_bytes + verdict.decision.outcome.peak_bytes + more <= room.budget
+
+    def admit(self, bound: Bound, recount: bool) -> tuple[list[Group], bool]:
+        """The groups for the program that was noted last, and whether its calls may keep anything."""
+        scope, notes = self._scope, self._scope.notes
+        is_first = not any(isinstance(entry, Visit) for entry in notes.entries[:-1])
+        self._manual |= bound.marked and not self._fitted.options.budget.given
+        if recount or is_first:
+            self._measure()
+        if is_first and not scope.trial:
+            self._expect(bound)
+        first = notes.calls - len(bound.sites)
+        if self._expected is not None and self._is_expected(notes.entries):
+            return part_of(self._expected.decision.schedule, first, bound), True
+        self._expected = None
+        needed = self._check_alone(bound, first)
+        room = self._room
+        assert room is not None
+        if self._manual and not scope.trial:
+            return bound.as_marked(scope.tier is not None), True
+        share = 1 if self._fitted.had_ample_room else _BLIND_SHARE
+        unforced = not (self._fitted.options.budget.least or scope.trial)
+        self._keeping &= unforced and scope.held_bytes + needed <= share * room.free_bytes
+        if self._keeping:
+            return bound.keeping_all(), True
+        scope.evict()
+        return bound.keeping_nothing(), False
+
+    def _check_alone(self, bound: Bound, first: int) -> int:
+        """Refuse a program that could not run even if it were the whole step. Returns its unconstrained peak."""
+        notes = self._scope.notes
+        entry = notes.entries[-1]
+        assert isinstance(entry, Visit)
+        own = [leaf for leaf in notes.leaves.values() if leaf.stop >= first]
+        leaves = tuple(
+            Leaf(ref, nbytes, max(0, start - first), stop - first) for ref, nbytes, start, stop in own
+        )
+        # Its script leaves out what came before, so that a program that is called often is planned once.
+        record = Record((Visit(bound, 0),), frozenset(), (), leaves)
+        while True:
+            assert self._room is not None
+            room = self._room
+            gradients = list(room.gradients(leaves, self._detained()))
+            planner = self._fitted.scheduler.planner(record.script(gradients, 0), self._terms)
+            unconstrained = planner.outcome(planner.unconstrained).peak_bytes
+            if unconstrained + entry.base_bytes <= room.free_bytes:
+                return unconstrained + entry.base_bytes
+            lasting = replace(room, loose_bytes=0)
+            if max(planner.floor_bytes, room.step_bytes(leaves) - room.fixed_bytes) > lasting.free_bytes:
+                error = self._refusal(record, lasting, gradients, partial=True)
+            elif bound.least_forward_bytes + entry.base_bytes > room.free_bytes:
+                error = self._overdrawn(room, entry.base_bytes + bound.least_forward_bytes)
+            else:
+                return unconstrained + entry.base_bytes
+            if not self._evict_a_rival():
+                raise error
+
+    def _overdrawn(self, room: Room, own_bytes: int) -> BudgetError:
+        parts = {
+            "weights": room.residents.weights,
+            "gradients": room.residents.gradients,
+            "optimizer state": room.residents.optimizer_state,
+            "forward so far": own_bytes,
+            "other forwards in flight": room.rival_bytes,
+            "outputs of earlier steps": room.loose_bytes,
+            "inputs and other": room.residents.other + room.margin_bytes,
+        }
+        return budget_error(room, sum(parts.values()), parts, self._fitted.remedies(None), partial=True)
+
+    def after_eager_operation(self, recount: bool) -> None:
+        scope = self._scope
+        room = self._room or self._measure()
+        if recount and memory.allocated_bytes(scope.ledger.device) is None:
+            room = self._measure()
+        while scope.notes.account.nbytes + scope.held_bytes > room.free_bytes:
+            held = scope.held_bytes
+            if not self._evict_a_rival():
+                scope.evict()
+                if (
+                    scope.held_bytes == held
+                    and held + scope.notes.account.nbytes > self._measure().free_bytes
+                ):
+                    raise self._overdrawn(room, scope.notes.account.nbytes + held)
+            room = self._measure()
+
+    def after_forward(self) -> None:
+        """Refuse now what could not fit even if the caller kept nothing."""
+        scope = self._scope
+        if self._expected is None or scope.trial:
+            record = scope.notes.record(scope.runs(), caller_holds=False)
+            room = self._measure()
+            room = replace(room, loose_bytes=0, rival_bytes=0)
+            gradients = list(room.gradients(record.leaves, detained=False))
+            planner = self._fitted.scheduler.planner(record.script(gradients, 0), self._terms)
+            if planner.within(room.free_bytes) is None or room.step_bytes(record.leaves) > room.budget:
+                raise self._refusal(record, room, gradients, partial=False)
+
+    def foresee(self) -> Verdict:
+        """For a trial: the plan that backward would make, if the caller kept what it holds now."""
+        record, room = self._scope.notes.record(self._scope.runs(), caller_holds=True), self._measure()
+        gradients = list(room.gradients(record.leaves, detained=False))
+        verdict = self._judge(record, room, gradients)
+        if verdict is None:
+            raise self._refusal(record, room, gradients, partial=False)
+        return verdict
+
+    def before_backward(self, record: Record, fixed: Collection[tuple[int, int]]) -> Verdict:
+        scope, room = self._scope, self._measure()
+        leaves = {id(tensor): leaf for leaf in record.leaves if (tensor := leaf.tensor()) is not None}
+        passed = scope.ledger.weights_passed()
+        waiting = passed.intersection(leaves)
+        waiting_bytes = sum(leaves[key].nbytes for key in waiting)
+        if memory.allocated_bytes(scope.ledger.device) is not None:
+            waiting_bytes = 0  # the allocator has counted them
+        sample = next((leaf.tensor() for leaf in leaves.values()), None)
+        detained = self._detained() or (sample is not None and not _torch.will_accumulate(sample))
+        gradients = list(room.gradients(record.leaves, detained, waiting))
+        while True:
+            assert self._room is not None
+            room = replace(self._room, loose_bytes=self._room.loose_bytes + waiting_bytes)
+            verdict = self._continued(record, room, gradients) or self._judge(
+                record, room, gradients, 0, fixed
+            )
+            if verdict is not None:
+                break
+            if not self._evict_a_rival():
+                raise self._refusal(record, room, gradients, partial=False)
+        if verdict.decision.schedule != (self._expected and self._expected.decision.schedule):
+            self._reserve(verdict)
+        self._expected = verdict if not fixed else None
+        passed.update(leaves)
+        drift_bytes = room.residents.total + room.loose_bytes - (self._first_resident_bytes or 0)
+        self._fitted.scheduler.remember(replace(record, drift_bytes=max(0, drift_bytes)))
+        return verdict
+
+    def _continued(self, record: Record, room: Room, gradients: Sequence[Hold]) -> Verdict | None:
+        """The schedule that forward followed, if it is still good for the step as it went."""
+        if self._expected is None:
+            return None
+        guessed, script = self._expected.decision, record.script(gradients, 0)
+        if guessed.script.visits() != script.visits() or len(guessed.script.backward_bytes) != len(
+            script.backward_bytes
+        ):
+            return None
+        decision = Decision(script, self._fitted.scheduler.planner(script, self._terms), guessed.schedule)
+        verdict = replace(self._expected, decision=decision, room=room, gradients=tuple(gradients))
+        verdict = replace(verdict, step_bytes=room.step_bytes(record.leaves))
+        return verdict if verdict.total(decision.outcome.peak_bytes) <= room.budget else None

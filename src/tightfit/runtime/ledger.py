@@ -1,0 +1,79 @@
+"""One device's account of the forwards in flight, and of the tensors that they have let out."""
+
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cache
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from tightfit import _torch
+
+if TYPE_CHECKING:
+    from tightfit.runtime.scope import Scope
+
+# A loop that keeps each step's loss must not outgrow a budget that the first step met exactly.
+_UNCOUNTED_BYTES = 1024
+
+
+@dataclass(eq=False)
+class Account:
+    """The blocks of one forward. It can outlive the forward's scope."""
+
+    nbytes: int = 0
+    blocks: dict[int, "Block"] = field(default_factory=dict)
+
+
+@dataclass(eq=False)
+class Block:
+    """A storage that a forward made, and that the user's code can reach."""
+
+    storage: "weakref.ref[UntypedStorage]"
+    nbytes: int
+    account: Account
+    born: int  # the index of the call that made it
+    maybe_saved: bool = False  # by an eager operation, for its backward
+
+
+class Ledger:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.blocks: dict[int, Block] = {}
+        self.block_bytes = 0
+        self._scopes: list[weakref.ref[Scope]] = []
+        self._passed: tuple[int, set[int]] = (-1, set())
+
+    def open(self, scope: "Scope") -> None:
+        self._scopes = [*(ref for ref in self._scopes if ref() is not None), weakref.ref(scope)]
+
+    def scopes(self) -> Iterator["Scope"]:
+        """Oldest first."""
+        return (scope for ref in self._scopes if (scope := ref()) is not None)
+
+    def adopt(self, tensor: Tensor, account: Account, born: int) -> None:
+        storage = tensor.untyped_storage()
+        key, nbytes = _torch.id_of_storage(storage), storage.nbytes()
+        if nbytes >= _UNCOUNTED_BYTES and key not in self.blocks and tensor.device == self.device:
+            block = Block(weakref.ref(storage, lambda _: self._forget(key)), nbytes, account, born)
+            self.blocks[key] = account.blocks[key] = block
+            self.block_bytes += nbytes
+            account.nbytes += nbytes
+
+    def _forget(self, key: int) -> None:
+        block = self.blocks.pop(key)
+        del block.account.blocks[key]
+        self.block_bytes -= block.nbytes
+        block.account.nbytes -= block.nbytes
+
+    def weights_passed(self) -> set[int]:
+        """The ids of the weights for which the running backward pass has made some gradient already."""
+        if self._passed[0] != _torch.backward_pass_id():
+            self._passed = (_torch.backward_pass_id(), set())
+        return self._passed[1]
+
+
+@cache
+def ledger_of(device: torch.device) -> Ledger:
+    return Ledger(device)

@@ -1,0 +1,129 @@
+"""Takes note of how one forward goes, and sums it up as a record."""
+
+import weakref
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tightfit import _torch
+from tightfit.runtime.bound import Bound
+from tightfit.runtime.cells import alive
+from tightfit.runtime.ledger import Account, Ledger
+from tightfit.runtime.run import Run
+from tightfit.runtime.script import Entry, Hold, Leaf, Record, Stretch, Visit, length
+
+_TO_THE_END = 1 << 60
+# A cross-entropy outside the fitted call holds this many tensors of its input's size, in forward and backward.
+_LOSS_COPIES = (2, 3)
+
+
+class Notes:
+    def __init__(self, ledger: Ledger) -> None:
+        self.ledger, self.account = ledger, Account()
+        self.entries: list[Entry] = []
+        self.calls = 0
+        self.leaves: dict[int, Leaf] = {}
+        self.eager_gradients = False  # some of the step's backward is plain autograd's
+        self._flows: dict[
+            Any, Hold
+        ] = {}  # the gradients of tensors that pass between programs and eager code
+        self._returned: set[int] = set()
+        self._peak_bytes = self._backward_bytes = 0
+
+    def _add(self, entry: Entry) -> None:
+        self.entries.append(entry)
+        self.calls += length(entry)
+        self._peak_bytes = self._backward_bytes = 0
+
+    def end_stretch(self) -> None:
+        if self._peak_bytes or self._backward_bytes:
+            self._add(Stretch("eager code", max(self._peak_bytes, self.account.nbytes), self._backward_bytes))
+
+    def eager_operation(self, read: Sequence[Tensor], made: Sequence[Tensor]) -> None:
+        known = {_torch.storage_id(tensor) for tensor in read}
+        fresh = [tensor for tensor in made if _torch.storage_id(tensor) not in known]
+        before = self.account.nbytes
+        for tensor in fresh:
+            self.ledger.adopt(tensor, self.account, self.calls)
+        if self.account.nbytes > before:
+            self._peak_bytes = max(self._peak_bytes, self.account.nbytes)
+        sources = [tensor for tensor in read if tensor.requires_grad]
+        if sources and made and torch.is_grad_enabled():
+            self.eager_gradients = True
+            for tensor in (*read, *made):
+                if block := self.account.blocks.get(_torch.storage_id(tensor)):
+                    block.maybe_saved = True
+            for tensor in sources:
+                self._gradient(tensor, self.calls, self.calls + 1)
+            # Its tangent, its gradients, and as much again for sums and copies. A weight's gradient is a leaf's.
+            flowing = [t for t in (*sources, *made) if t.grad_fn is not None or not t.requires_grad]
+            own = sum(t.nbytes for t in flowing if t.device == self.ledger.device and not _of_a_weight(t))
+            self._backward_bytes = max(self._backward_bytes, 1, own + own // 2)
+
+    def _gradient(self, tensor: Tensor, start: int, stop: int) -> None:
+        """The calls from `start` up to `stop` read `tensor`; a gradient for it waits until its maker's turn."""
+        if tensor.device != self.ledger.device:
+            return
+        if tensor.is_leaf:
+            known = self.leaves.get(id(tensor))
+            first = start if known is None else known.start
+            self.leaves[id(tensor)] = Leaf(weakref.ref(tensor), _local_bytes(tensor), first, stop)
+        elif _torch.has_plain_storage(tensor) and not _of_a_weight(tensor):
+            key = _torch.storage_id(tensor)
+            block = self.account.blocks.get(key)
+            if block is None or block.born < start:
+                self._flows[block or key] = Hold(tensor.nbytes, block.born if block else 0, stop)
+
+    def program(self, bound: Bound, inputs: Sequence[Tensor]) -> None:
+        self.end_stretch()
+        for slot, readers in bound.gradient_readers.items():
+            if slot < bound.roots:
+                self._gradient(inputs[slot], self.calls + readers[0], self.calls + readers[-1])
+        self._add(Visit(bound, self.account.nbytes))
+
+    def returned(self, tensors: Sequence[Tensor]) -> None:
+        self.end_stretch()
+        self._returned = {_torch.storage_id(tensor) for tensor in tensors}
+        outputs = [tensor for tensor in tensors if tensor.requires_grad]
+        if outputs and all(tensor.numel() > 1 for tensor in outputs):
+            for tensor in outputs:
+                self._gradient(tensor, self.calls, self.calls)
+            forward, backward = (count * max(tensor.nbytes for tensor in outputs) for count in _LOSS_COPIES)
+            self._add(Stretch("the caller's loss", self.account.nbytes + forward, backward))
+
+    def record(self, runs: Sequence[Run], caller_holds: bool) -> Record:
+        """Without `caller_holds`, it is the best case: the caller keeps nothing that was returned."""
+        ours: Counter[int] = Counter()
+        for tensor in {id(tensor): tensor for run in runs for tensor in run.held()}.values():
+            ours[_torch.storage_id(tensor)] += 1
+        roots = {
+            _torch.storage_id(c.tensor)
+            for run in runs
+            for c in map(alive, run.roots)
+            if c and c.tensor is not None
+        }
+        holds, kept = list(self._flows.values()), set()
+        for key, block in list(self.account.blocks.items()):
+            storage = block.storage()
+            outside = storage is not None and _torch.tensors_using(storage) > ours[key]
+            if outside and caller_holds and (key in self._returned or not block.maybe_saved):
+                holds.append(Hold(block.nbytes, 0, _TO_THE_END))
+                kept.add(key)
+            elif key in roots or (outside and block.maybe_saved):
+                holds.append(Hold(block.nbytes, block.born, _TO_THE_END))
+        pinned = frozenset(
+            (run.entry, owner) for run in runs for owner, key in run.released.items() if key in kept
+        )
+        return Record(tuple(self.entries), pinned, tuple(holds), tuple(self.leaves.values()))
+
+
+def _of_a_weight(tensor: Tensor) -> bool:
+    base = _torch.base_of(tensor)
+    return base.is_leaf and base.requires_grad
+
+
+def _local_bytes(tensor: Tensor) -> int:
+    return sum(part.nbytes for part in _torch.plain_parts(tensor)) or tensor.numel() * tensor.itemsize

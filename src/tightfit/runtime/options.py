@@ -1,0 +1,79 @@
+"""The arguments of `fit`, checked."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch.optim import Optimizer
+
+from tightfit.runtime.room import Budget
+
+
+@dataclass(frozen=True)
+class Options:
+    budget: Budget
+    optimizer: Optimizer | None
+    checkpoints: Sequence[str] | None
+    offload: Path | bool | None
+    outputs: tuple[str, ...] | None
+    compile: bool | None
+    cuda_graphs: bool
+
+    @property
+    def manual(self) -> bool:
+        return self.checkpoints is not None and not self.budget.given
+
+    @staticmethod
+    def checked(
+        budget: Any,
+        optimizer: Any,
+        checkpoints: Any,
+        offload: Any,
+        outputs: Any,
+        compile: Any,
+        cuda_graphs: Any,
+    ) -> "Options":
+        if optimizer is not None and not isinstance(optimizer, Optimizer):
+            raise TypeError(
+                f"fit: optimizer must be a torch.optim.Optimizer, not a {type(optimizer).__name__}"
+            )
+        if compile not in (None, True, False):
+            raise TypeError(f"fit: compile={compile!r} must be True, False or None")
+        if cuda_graphs not in (True, False):
+            raise TypeError(f"fit: cuda_graphs={cuda_graphs!r} must be True or False")
+        names = _names(outputs, "outputs", '["loss"]')
+        if names == ():
+            raise ValueError('fit: outputs=[] would leave nothing to train on; name a field, as in ["loss"]')
+        patterns = _names(checkpoints, "checkpoints", '["layers.*"]')
+        return Options(
+            Budget.parse(budget), optimizer, patterns, _offload(offload), names, compile, cuda_graphs
+        )
+
+
+def _names(given: Any, argument: str, example: str) -> tuple[str, ...] | None:
+    if given is None:
+        return None
+    if not isinstance(given, (list, tuple, set)) or not all(isinstance(name, str) for name in given):
+        raise TypeError(f"fit: {argument} must be a list of names, as in {example}, not {given!r}")
+    return tuple(given)
+
+
+def _offload(offload: Any) -> Path | bool | None:
+    if offload is None or offload is False:
+        return offload
+    if not isinstance(offload, (str, os.PathLike)):
+        raise TypeError(f"fit: offload={offload!r} must be None (host memory on CUDA), False, or a directory")
+    directory = Path(offload).expanduser().absolute()
+    if str(offload) in ("cpu", "host") and not directory.exists():
+        raise ValueError(
+            f"fit: offload={offload!r} would be a directory; for host memory on CUDA pass offload=None"
+        )
+    try:
+        directory.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise OSError(
+            error.errno, f"fit: offload={str(offload)!r} cannot be a directory: {error.strerror}"
+        ) from error
+    return directory

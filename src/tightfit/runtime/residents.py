@@ -1,0 +1,115 @@
+"""What is on the device before a step begins: weights, gradients, optimizer state and inputs."""
+
+import gc
+import weakref
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from tightfit import _torch
+from tightfit.zero.footprint import Footprint
+from tightfit.zero.kinds import Kind, StateForecast, classify
+from tightfit.zero.optimizer import ShardedOptimizer
+
+
+@dataclass(frozen=True)
+class Residents:
+    weights: int
+    gradients: int
+    optimizer_state: int
+    other: int
+    foreseen: int  # the part of `optimizer_state` that is not allocated yet
+    sharded: tuple[tuple[Footprint, frozenset[int]], ...]  # with the ids of its parameters
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.gradients + self.optimizer_state + self.other
+
+
+@cache
+def _optimizers() -> "weakref.WeakSet[Optimizer]":
+    found: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+    register_optimizer_step_post_hook(lambda optimizer, args, kwargs: found.add(optimizer))
+    return found
+
+
+def find_optimizers() -> None:
+    """Nothing leads from a parameter to its optimizer. Later ones become known when they first step."""
+    _optimizers().update(item for item in gc.get_objects() if issubclass(type(item), Optimizer))
+
+
+class _Counter:
+    """Counts each piece of memory once, however many tensors show it."""
+
+    def __init__(self, device: torch.device, elsewhere: Collection[int]) -> None:
+        self._device, self._elsewhere = device, elsewhere
+        self._seen: set[int] = set()
+
+    def add(self, tensors: Iterable[Any]) -> int:
+        total = 0
+        for tensor in tensors:
+            if isinstance(tensor, Tensor) and tensor.device == self._device:
+                if not _torch.has_plain_storage(tensor):
+                    total += self.add(_torch.plain_parts(tensor))
+                elif (address := tensor.data_ptr()) not in self._seen:
+                    self._seen.add(address)
+                    storage = tensor.untyped_storage()
+                    if _torch.id_of_storage(storage) not in self._elsewhere:
+                        total += min(tensor.nbytes, storage.nbytes())
+        return total
+
+
+def census(
+    device: torch.device,
+    weights: Collection[Tensor],
+    others: Iterable[Tensor],
+    named: Iterable[Optimizer],
+    elsewhere: Collection[int],
+) -> Residents:
+    """`named` optimizers count with the state that they will have. `elsewhere` are storages to leave out."""
+    counter, ids, named = _Counter(device, elsewhere), set(map(id, weights)), list(named)
+    weight_bytes = counter.add(weights)
+    state = foreseen = 0
+    sharded = []
+    for optimizer in {*_optimizers(), *named}:
+        params = [param for group in getattr(optimizer, "param_groups", ()) for param in group["params"]]
+        if ids.isdisjoint(map(id, params)):
+            continue
+        if isinstance(optimizer, ShardedOptimizer):
+            footprint = optimizer._footprint()
+            sharded.append((footprint, frozenset(map(id, params))))
+            state += footprint.resident_bytes
+            foreseen += max(0, footprint.settled_bytes - footprint.resident_bytes) * (optimizer in named)
+        else:
+            state += counter.add(value for kept in optimizer.state.values() for value in _values(kept))
+            if optimizer in named:
+                foreseen += _unallocated_bytes(optimizer, device)
+    gradient_bytes = counter.add(weight.grad for weight in weights if weight.is_leaf)
+    return Residents(
+        weight_bytes, gradient_bytes, state + foreseen, counter.add(others), foreseen, tuple(sharded)
+    )
+
+
+def _values(state: Any) -> Iterable[Any]:
+    for value in state.values() if isinstance(state, dict) else (state,):
+        yield from value if isinstance(value, (list, tuple)) else (value,)
+
+
+def _unallocated_bytes(optimizer: Optimizer, device: torch.device) -> int:
+    try:
+        kind = classify(optimizer, "whole", staged=False)
+    except (TypeError, ValueError):  # one that cannot be sharded, whose state is then guessed
+        kind = Kind("whole", known=False)
+    forecast = StateForecast(optimizer, kind)
+    return sum(
+        forecast.elements(group, param.shape) * param.itemsize
+        for group in optimizer.param_groups
+        for param in group["params"]
+        if param.requires_grad and param.device == device and not optimizer.state.get(param)
+    )

@@ -1,0 +1,95 @@
+"""How much of the budget a step has to itself."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+import torch
+
+from tightfit.device import memory
+from tightfit.device.sizes import parse_size
+from tightfit.runtime.residents import Residents
+from tightfit.runtime.script import Hold, Leaf
+
+_WHOLE_BACKWARD = 1 << 60
+
+
+@dataclass(frozen=True)
+class Budget:
+    """As the user gave it. With none of these set, it is what the device has free."""
+
+    nbytes: int | None = None
+    share: float | None = None
+    least: bool = False
+
+    @staticmethod
+    def parse(budget: object) -> "Budget":
+        text = budget.strip().lower() if isinstance(budget, str) else None
+        if budget is None or text == "min":
+            return Budget(least=text == "min")
+        if text is None or not text.endswith("%"):
+            return Budget(nbytes=parse_size(budget, "fit: budget"))
+        number = text[:-1].strip()
+        if not number.replace(".", "", 1).isdecimal() or not 0 < float(number) <= 100:
+            raise ValueError(
+                f'fit: budget={budget!r} must be above 0% and at most 100% of the device, as in "80%"'
+            )
+        return Budget(share=float(number) / 100)
+
+    @property
+    def given(self) -> bool:
+        return self != Budget()
+
+    def bytes_on(self, device: torch.device, in_use_bytes: int) -> int:
+        if self.share is not None:
+            return int(self.share * memory.total_bytes(device))
+        return memory.usable_bytes(device, in_use_bytes) if self.nbytes is None else self.nbytes
+
+
+@dataclass(frozen=True)
+class Room:
+    budget: int
+    residents: Residents
+    loose_bytes: int  # outputs of earlier forwards that are still held
+    rival_bytes: int  # what other forwards in flight keep for their backward
+    margin_bytes: int
+
+    @property
+    def fixed_bytes(self) -> int:
+        return self.residents.total + self.rival_bytes + self.margin_bytes
+
+    @property
+    def free_bytes(self) -> int:
+        return self.budget - self.fixed_bytes - self.loose_bytes
+
+    def gradients(
+        self, leaves: Collection[Leaf], detained: bool, waiting: Collection[int] = ()
+    ) -> Iterator[Hold]:
+        """`detained`: a whole gradient will not go into `.grad` at once. `waiting`: ids of those that exist."""
+        leaving: set[int] = set()
+        for footprint, ids in self.residents.sharded:
+            yield Hold(footprint.backward_bytes, 0, _WHOLE_BACKWARD)
+            leaving.update(ids if footprint.gradients_leave else ())
+        for leaf in leaves:
+            tensor = leaf.tensor()
+            if tensor is None:  # an input that is new each step
+                yield Hold(leaf.nbytes, 0, leaf.stop)
+            elif id(tensor) not in waiting:
+                stays = detained or (tensor.grad is None and id(tensor) not in leaving)
+                yield Hold(leaf.nbytes, 0 if stays else leaf.start, leaf.stop)
+
+    def step_bytes(self, leaves: Collection[Leaf]) -> int:
+        """The peak during a sharded optimizer's step, which the budget covers too. 0 without one."""
+        residents = self.residents
+        if not residents.sharded:
+            return 0
+        leaving = {
+            found for footprint, ids in residents.sharded if footprint.gradients_leave for found in ids
+        }
+        tensors = [(leaf.tensor(), leaf.nbytes) for leaf in leaves]
+        new = sum(
+            n
+            for tensor, n in tensors
+            if tensor is not None and tensor.grad is None and id(tensor) not in leaving
+        )
+        growth = sum(f.settled_bytes - f.resident_bytes + f.step_bytes for f, _ in residents.sharded)
+        return residents.total - residents.foreseen + new + growth + self.margin_bytes

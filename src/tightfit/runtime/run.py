@@ -1,0 +1,291 @@
+"""One call of a program, from its forward to its last backward.
+
+Everything but the program's inputs is a cache. Spans, eviction, a plan that changes between forward
+and backward, and a second backward all come down to one thing: dropping caches, and replaying calls.
+"""
+
+import weakref
+from collections.abc import Collection, Iterator, Sequence
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, nn
+
+from tightfit import _torch
+from tightfit.device.memory import drawing_again, random_state
+from tightfit.planner.chain import Group, Offload
+from tightfit.runtime.bound import Bound
+from tightfit.runtime.cells import Call, Cell, Watch, alive
+from tightfit.runtime.node import attach
+from tightfit.runtime.parcel import Parcel
+
+if TYPE_CHECKING:
+    from tightfit.runtime.scope import Scope
+
+# Eager lets the caller change an input that backward does not read. Small ones are copied to allow that.
+_COPIED_BYTES = 1 << 20
+
+
+class Run:
+    def __init__(self, scope: "Scope", bound: Bound, entry: int, first: int, groups: Sequence[Group]) -> None:
+        self.scope, self.bound = scope, bound
+        self.entry, self.first = entry, first  # its place among the step's entries, and among its calls
+        self.released: dict[int, int] = {}  # the storage of each family that it returned
+        self.pinned: Collection[int] = bound.shared  # families that dropping would not free
+        self.roots: list[weakref.ref[Cell]] = []
+        self._groups = [group for group in groups for _ in group.options]
+        self._calls: list[weakref.ref[Call]] = []
+        self._cells: list[weakref.ref[Cell] | None] = [None] * len(bound.owners)
+        self._watches = {owner: Watch() for owner in bound.shared}
+        self._parcels: dict[int, Parcel] = {}  # by the stop of the group that sent them
+        self._intact = 0  # the calls before this one hold what their groups say
+        self._reached = 0  # the last call that backward came to
+        self._pass: int | None = None
+        self._held_bytes: int | None = None
+
+    def forward(self, inputs: list[Tensor], keep: bool) -> dict[int, Tensor]:
+        """Returns the program's outputs by slot. Without `keep`, calls hold nothing that they can replay."""
+        bound = self.bound
+        live = dict(enumerate(inputs))
+        inputs.clear()
+        cells = {slot: self._root(slot, tensor) for slot, tensor in live.items()}
+        for index, (site, menu) in enumerate(zip(bound.sites, bound.menus, strict=True)):
+            call = Call(self, index, [cells[slot] for slot in site.inputs])
+            self._calls.append(weakref.ref(call))
+            if menu.traits.random:
+                call.random_state = random_state(menu.device)
+            outputs, updates = self._execute(call, self._groups[index], replay=False)
+            for position, update in zip(menu.traits.updated_inputs, updates, strict=True):
+                slot = site.inputs[position]
+                self.scope.before_write(live[slot])
+                with torch.no_grad():
+                    (live[slot].data if position in menu.traits.quiet_updates else live[slot]).copy_(update)
+                cells[slot] = self._root(slot, live[slot])
+            for slot, output in zip(site.outputs, outputs, strict=True):
+                cells[slot] = self._inner(slot, output, call, cells)
+            call.watches = [cells[slot].watch for slot in (*site.inputs, *site.outputs)]
+            live.update(
+                zip(site.outputs, attach(call, outputs, [live[slot] for slot in site.inputs]), strict=True)
+            )
+            outputs = updates = output = update = ()  # type: ignore[assignment]
+            for slot in (*site.inputs, *site.outputs):
+                if slot in bound.program.outputs and slot in site.outputs:
+                    self._watches[bound.owners[slot]].follow(live[slot])
+                if slot >= bound.roots and bound.last_reader.get(slot, index) == index:
+                    del cells[slot]
+                    if slot not in bound.program.outputs:
+                        del live[slot]
+            self._after_first_pass(index, keep)
+        self._intact = len(bound.sites) if keep else 0
+        self.released = {bound.owners[slot]: _torch.storage_id(live[slot]) for slot in bound.program.outputs}
+        return {slot: live[slot] for slot in bound.program.outputs}
+
+    def _root(self, slot: int, tensor: Tensor) -> Cell:
+        plain = tensor if tensor.grad_fn is None else tensor.detach()
+        cell = Cell(plain, None, Watch(plain), self.first + self.bound.first_reader[slot])
+        self.roots.append(weakref.ref(cell))
+        exposed = slot not in self.bound.eager_reads and slot not in self.bound.updated
+        if exposed and not isinstance(tensor, nn.Parameter) and tensor.nbytes <= _COPIED_BYTES:
+            self.scope.adopt(cell.copy(), cell.born)
+        else:
+            self.scope.hold(cell)
+        return cell
+
+    def _inner(self, slot: int, tensor: Tensor, call: Call, cells: dict[int, Cell]) -> Cell:
+        owner = self.bound.owners[slot]
+        cell = Cell(
+            tensor,
+            call,
+            cells[owner].watch if owner < self.bound.roots else self._watches.get(owner),
+            self.first + call.index,
+        )
+        self._cells[slot] = weakref.ref(cell)
+        if owner < self.bound.roots:
+            cell.copied = cells[owner].copied
+            self.scope.hold(cell)
+        return cell
+
+    def _execute(self, call: Call, group: Group, replay: bool) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+        """A span's first pass saves nothing. `replay` is its second."""
+        saves = replay or not group.span
+        call.variant = self.bound.menus[call.index].variants[
+            group.options[call.index - group.start] if saves else 0
+        ]
+        with _torch.below_autograd(), _torch.without_autocast():
+            outputs, updates, saved = call.variant.forward([cell.tensor for cell in call.inputs])  # type: ignore[misc]
+        call.saved = saved if saves else None
+        return outputs, updates
+
+    def _after_first_pass(self, index: int, keep: bool = True) -> None:
+        bound, group = self.bound, self._groups[index]
+        if index in self._parcels:
+            self._parcels[index].finish_leaving()
+        for owner in bound.finishes[index]:
+            if not keep or bound.is_transient(owner) or (group.span and bound.producer[owner] >= group.start):
+                self._drop_family(owner)
+        if group.offload is not Offload.NONE and index + 1 == group.stop:
+            self._send(group)
+
+    def _send(self, group: Group) -> None:
+        bound, call = self.bound, self._calls[group.start]()
+        moving = {}
+        if call is not None and call.variant is not None and call.saved:
+            ours = (call.saved[position] for position in call.variant.private_saved)
+            moving = {_torch.storage_id(tensor): tensor.untyped_storage() for tensor in ours}
+        for owner in (owner for index in range(group.start, group.stop) for owner in bound.finishes[index]):
+            for cell in map(alive, (self._cells[slot] for slot in bound.families[owner])):
+                if cell is not None and cell.tensor is not None and owner not in bound.shared:
+                    moving[_torch.storage_id(cell.tensor)] = cell.tensor.untyped_storage()
+        assert self.scope.tier is not None
+        parcel = self._parcels[group.stop] = Parcel(self.scope.tier, moving.values())
+        if group.offload is Offload.BLOCKING:
+            parcel.finish_leaving()
+
+    def _drop_family(self, owner: int) -> None:
+        for slot in self.bound.families[owner]:
+            self._drop_cell(slot)
+
+    def _drop_cell(self, slot: int) -> None:
+        cell = alive(self._cells[slot])
+        replayable = self.bound.menus[self.bound.producer[slot]].traits.replayable
+        if cell is not None and replayable and self.bound.owners[slot] not in self.pinned:
+            cell.tensor = None
+
+    def _drop_calls(self, start: int, stop: int) -> None:
+        for index in range(start, stop):
+            call = self._calls[index]()
+            if call is not None and self.bound.menus[index].traits.replayable:
+                call.saved = None
+                for slot in self.bound.sites[index].outputs:
+                    self._drop_cell(slot)
+
+    def drop(self, start: int = 0) -> None:
+        """Let go of all that the calls from `start` on can compute again."""
+        start = 0 if self._parcels else start  # a later group may have sent an earlier one's outputs
+        self._drop_calls(start, len(self._calls))
+        self._intact, self._held_bytes = min(self._intact, start), None
+        self._fetch(after=0)
+
+    def _fetch(self, after: int) -> None:
+        for stop in [stop for stop in self._parcels if stop > after]:
+            self._parcels[stop].finish_returning()
+            del self._parcels[stop]
+
+    def held(self) -> Iterator[Tensor]:
+        for cell in map(alive, (*self.roots, *self._cells)):
+            if cell is not None and cell.tensor is not None:
+                yield cell.tensor
+        for call in (ref() for ref in self._calls):
+            yield from (call.saved or ()) if call is not None else ()
+
+    @property
+    def held_bytes(self) -> int:
+        """Of the storages that only we know of."""
+        if self._held_bytes is None or self._pass is not None:
+            roots = {
+                _torch.storage_id(c.tensor) for c in map(alive, self.roots) if c and c.tensor is not None
+            }
+            sizes = {_torch.storage_id(tensor): tensor.untyped_storage().nbytes() for tensor in self.held()}
+            known = self.scope.ledger.blocks
+            self._held_bytes = sum(
+                n for storage, n in sizes.items() if storage not in roots and storage not in known
+            )
+        return self._held_bytes
+
+    def fixed_options(self) -> Iterator[tuple[int, int]]:
+        """Calls that cannot be replayed must keep the variant that they ran."""
+        for index, (menu, ref) in enumerate(zip(self.bound.menus, self._calls, strict=False)):
+            call = ref()
+            if not menu.traits.replayable and call is not None and call.variant is not None:
+                yield self.first + index, menu.variants.index(call.variant)
+
+    def adopt(self, groups: Sequence[Group], pinned: Collection[int]) -> None:
+        """Follow these groups in the coming backward pass."""
+        bound = self.bound
+        wanted = [group for group in groups for _ in group.options]
+        differs = next(
+            (old.start for old, new in zip(self._groups, wanted, strict=True) if old != new), len(wanted)
+        )
+        stale = {owner for owner, watch in self._watches.items() if watch.changed and self._relies_on(owner)}
+        self._groups, self.pinned = wanted, set(pinned) - stale
+        start = 0 if stale else min(differs, self._intact)
+        if start < len(wanted):
+            self.drop(wanted[start].start)
+        for owner in bound.shared.intersection(bound.family_last_reader):
+            group = wanted[bound.family_last_reader[owner]]
+            if owner >= bound.roots and group.span and bound.producer[owner] >= group.start:
+                self._drop_family(owner)
+
+    def _relies_on(self, owner: int) -> bool:
+        bound, index = self.bound, self.bound.producer[owner]
+        call = self._calls[index]()
+        saved = () if call is None or call.variant is None else call.variant.saved_outputs
+        return owner in bound.family_last_reader or any(
+            bound.owners[bound.sites[index].outputs[p]] == owner for p in saved
+        )
+
+    def reach(self, call: Call) -> None:
+        """Backward has come to `call`: give it its inputs and saved tensors, and let go of what it has passed."""
+        index, group = call.index, self._groups[call.index]
+        if self._pass == self.scope.passes and index >= self._reached and not self.scope.keeps_caches:
+            self.drop()  # the engine took another order than the reverse of forward's
+            self._pass = None
+        if self._pass != self.scope.passes:
+            self._pass, self._reached = self.scope.passes, len(self._calls)
+            if self._intact <= index:
+                self._restore(group.start)
+        if not self.scope.keeps_caches:
+            self._drop_calls(index + 1, self._reached)
+            self._intact = 0
+        self._fetch(after=index)
+        if call.saved is None:
+            self._drop_calls(group.start, index + 1)
+            for member in range(group.start, index + 1):
+                self._replay(member, second_pass=True)
+        self._reached = index
+        if index in self._parcels and self._groups[index - 1].offload is Offload.OVERLAPPED:
+            self._parcels[index].start_returning()
+
+    def _restore(self, stop: int) -> None:
+        """Run the first pass again, from where the calls stop holding what they should."""
+        if self._intact <= self.bound.inert:
+            self.drop()
+        for index in range(self._intact, stop):
+            self._replay(index, second_pass=False)
+            self._after_first_pass(index)
+        if stop in self._parcels:
+            self._parcels[stop].finish_leaving()
+
+    def _replay(self, index: int, second_pass: bool) -> None:
+        call, menu = self._calls[index](), self.bound.menus[index]
+        if call is None or not menu.traits.replayable:
+            return
+        self.check_unchanged(call, range(len(call.inputs)))
+        with drawing_again(menu.device, call.random_state):
+            outputs, _ = self._execute(call, self._groups[index], second_pass)
+        for slot, output in zip(self.bound.sites[index].outputs, outputs, strict=True):
+            cell = alive(self._cells[slot])
+            if cell is not None and cell.tensor is None:
+                cell.tensor = output
+
+    def check_unchanged(self, call: Call, positions: Collection[int]) -> None:
+        bound, site = self.bound, self.bound.sites[call.index]
+        for position in positions:
+            cell, owner = call.inputs[position], bound.owners[site.inputs[position]]
+            renewable = owner >= bound.roots and bound.menus[bound.producer[owner]].traits.replayable
+            if cell.watch is not None and not cell.copied and not renewable and cell.watch.changed:
+                assert cell.tensor is not None
+                raise RuntimeError(
+                    f"fit: backward recomputes {site.name} from a tensor of shape {list(cell.tensor.shape)}, which "
+                    "was modified by an inplace operation after forward; change it after backward, or change a copy"
+                )
+
+    def hand_over(self, call: Call) -> tuple[list[Tensor | None], list[Tensor]]:
+        """The inputs and saved tensors for a call's backward. From here only that holds what it may free."""
+        assert call.saved is not None
+        inputs, saved = [cell.tensor for cell in call.inputs], list(call.saved)
+        if not self.scope.keeps_caches:
+            self._drop_calls(call.index, call.index + 1)
+            for position in self.bound.freed[call.index]:
+                self._drop_cell(self.bound.sites[call.index].inputs[position])
+        return inputs, saved

@@ -1,0 +1,195 @@
+"""One forward in flight, and the decisions that keep it within the budget.
+
+A step is known only once it has run. So a forward follows the plan for the step that it expects, and
+checks at each graph that it still may. One that has nothing to go by keeps little or nothing. Either
+way backward begins by planning for the step as it really went, and replays what that plan wants.
+"""
+
+import itertools
+import weakref
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from tightfit import _torch
+from tightfit.planner.chain import Group
+from tightfit.runtime.bound import Bound
+from tightfit.runtime.cells import Cell
+from tightfit.runtime.governor import Governor
+from tightfit.runtime.ledger import ledger_of
+from tightfit.runtime.notes import Notes
+from tightfit.runtime.run import Run
+from tightfit.runtime.script import part_of
+
+if TYPE_CHECKING:
+    from tightfit.runtime.fitted import Fitted
+
+
+class Scope:
+    def __init__(
+        self,
+        fitted: "Fitted",
+        device: torch.device,
+        arguments: Sequence[Tensor],
+        written: list[tuple[Tensor, Tensor]] | None,
+    ) -> None:
+        self.fitted, self._written, self.trial = fitted, written, written is not None
+        self.passes = 0  # of backward
+        self.keeps_caches = False  # through this backward pass, for the next
+        self.inputs = {id(tensor): weakref.ref(tensor) for tensor in arguments}
+        self._runs: list[weakref.ref[Run]] = []
+        self._unsorted: list[weakref.ref[Cell]] = []
+        self._holders: dict[int, list[weakref.ref[Cell]]] = {}
+        self._pass_id: int | None = None
+        self._reached: int | None = None
+        self._open(device)
+
+    def _open(self, device: torch.device) -> None:
+        self.ledger, self.tier = ledger_of(device), self.fitted.tier(device)
+        self.notes = Notes(self.ledger)
+        self.governor = Governor(weakref.proxy(self))
+        self.ledger.open(self)
+
+    @property
+    def pending(self) -> bool:
+        return self.passes == 0
+
+    def runs(self) -> list[Run]:
+        return [run for ref in self._runs if (run := ref()) is not None]
+
+    @property
+    def held_bytes(self) -> int:
+        return sum(run.held_bytes for run in self.runs())
+
+    def evict(self) -> None:
+        runs = self.runs()
+        pinned = self.notes.record(runs, caller_holds=True).pinned
+        for run in runs:
+            run.pinned = {owner for entry, owner in pinned if entry == run.entry}
+            run.drop()
+        self.governor.lose_plan()
+
+    def adopt(self, tensor: Tensor, born: int) -> None:
+        self.ledger.adopt(tensor, self.notes.account, born)
+
+    def hold(self, cell: Cell) -> None:
+        """`cell` shows a tensor that others can write to."""
+        self._unsorted.append(weakref.ref(cell))
+
+    def before_write(self, tensor: Tensor) -> None:
+        if not _torch.has_plain_storage(tensor):
+            return
+        key = _torch.storage_id(tensor)
+        if self._written is not None and key not in self.notes.account.blocks:
+            self._written.append((tensor.data, tensor.detach().to("cpu", copy=True)))
+        for scope in self.ledger.scopes():
+            scope._protect(key, tensor)
+
+    def _protect(self, key: int, written: Tensor) -> None:
+        for ref in self._unsorted:
+            if (cell := ref()) is not None and cell.tensor is not None:
+                self._holders.setdefault(_torch.storage_id(cell.tensor), []).append(ref)
+        self._unsorted.clear()
+        for cell in (ref() for ref in self._holders.get(key, ())):
+            if (
+                cell is not None
+                and cell.tensor is not None
+                and not cell.copied
+                and overlap(cell.tensor, written)
+            ):
+                self.adopt(cell.copy(), cell.born)
+
+    def note_read(self, tensors: Sequence[Tensor]) -> bool:
+        """Returns whether any is new to the census."""
+        known, blocks = self.fitted.weights, self.ledger.blocks
+        new = [t for t in tensors if id(t) not in known and id(t) not in self.inputs]
+        new = [t for t in new if t.nbytes >= 1024 or (t.requires_grad and t.is_leaf)]
+        new = [t for t in new if not _torch.has_plain_storage(t) or _torch.storage_id(t) not in blocks]
+        for tensor in new:
+            if tensor.is_leaf and (tensor.requires_grad or isinstance(tensor, torch.nn.Parameter)):
+                known[id(tensor)] = tensor
+            else:
+                self.inputs[id(tensor)] = weakref.ref(tensor)
+        return bool(new)
+
+    def ran_eagerly(self, read: list[Tensor], made: list[Tensor]) -> None:
+        plain_read, plain_made = ([t for t in ts if _torch.has_plain_storage(t)] for ts in (read, made))
+        new = self.note_read(
+            [tensor for tensor in read if _torch.base_of(tensor) is tensor and not tensor.is_sparse]
+        )
+        before = self.notes.account.nbytes
+        self.notes.eager_operation(plain_read, plain_made)
+        if any(tensor.requires_grad for tensor in read):
+            self.fitted.note_eager_code()
+        if new or self.notes.account.nbytes > before:
+            self.governor.after_eager_operation(recount=new)
+
+    def run(self, bound: Bound, inputs: list[Tensor]) -> dict[int, Tensor]:
+        if bound.device.type != "cpu" and self.ledger.device.type == "cpu" and not self._runs:
+            self.fitted.device = bound.device  # a function's weights have only now come to light
+            self._open(bound.device)
+        recount = self.note_read(inputs)
+        self.notes.program(bound, inputs)
+        groups, keep = self.governor.admit(bound, recount)
+        run = Run(self, bound, len(self.notes.entries) - 1, self.notes.calls - len(bound.sites), groups)
+        self._runs.append(weakref.ref(run))
+        outputs = run.forward(inputs, keep)
+        for slot, tensor in outputs.items():
+            self.adopt(tensor, run.first + bound.producer[bound.owners[slot]])
+        return outputs
+
+    def finish(self, result: Any) -> None:
+        tensors = [
+            t for t in _torch.tree_leaves(result) if isinstance(t, Tensor) and _torch.has_plain_storage(t)
+        ]
+        self.notes.returned(tensors)
+        self.governor.after_forward()
+        if self.notes.eager_gradients:
+            # Backward may begin in eager code, or never reach a node of ours.
+            for tensor in tensors:
+                if tensor.grad_fn is not None:
+                    tensor.grad_fn.register_prehook(lambda _: self.backward_reaches(None))
+
+    def abandon(self) -> None:
+        """Forward has raised. Its traceback may keep us alive for long, so give back what we can."""
+        self.passes += 1
+        for run in self.runs():
+            run.pinned = ()
+            run.drop()
+
+    def backward_reaches(self, run: Run | None) -> None:
+        if self._pass_id != _torch.backward_pass_id():
+            self._begin_backward()
+        if run is not None and run.entry != self._reached:
+            self._reached = run.entry
+            for later in self.runs() if not self.keeps_caches else ():
+                if later.entry > run.entry:
+                    later.drop()
+
+    def _begin_backward(self) -> None:
+        runs = self.runs()
+        record = self.notes.record(runs, caller_holds=True)
+        fixed = list(itertools.chain.from_iterable(run.fixed_options() for run in runs))
+        verdict = self.governor.before_backward(record, fixed)
+        schedule = verdict.decision.schedule
+        for run in runs:
+            groups: list[Group] = part_of(schedule, run.first, run.bound)
+            run.adopt(groups, {owner for entry, owner in record.pinned if entry == run.entry})
+        plain = not any(group.span or group.offload.value for group in schedule)
+        ample = 2 * verdict.decision.outcome.peak_bytes <= verdict.room.free_bytes and not verdict.least
+        # The graph that `create_graph` builds holds every input anyway.
+        self.keeps_caches = _torch.backward_keeps_graph() and ((plain and ample) or torch.is_grad_enabled())
+        self.fitted.stepped(verdict, first_pass=self.pending)
+        self._pass_id, self._reached = _torch.backward_pass_id(), None
+        self.passes += 1
+
+
+def overlap(one: Tensor, other: Tensor) -> bool:
+    def reach(tensor: Tensor) -> tuple[int, int]:
+        last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+        return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize
+
+    (start, stop), (other_start, other_stop) = reach(one), reach(other)
+    return bool(one.numel() and other.numel()) and start < other_stop and other_start < stop

@@ -1,0 +1,52 @@
+"""Watches the code that runs eagerly inside a fitted forward, so that its memory is counted."""
+
+import os
+import sys
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from tightfit import _torch
+
+if TYPE_CHECKING:
+    from tightfit.runtime.scope import Scope
+
+_NOT_THE_USERS = (
+    os.path.dirname(os.path.dirname(__file__)),
+    *(f"{torch.__path__[0]}{os.sep}{p}" for p in ("_", "utils", "autograd", "nn/functional")),
+)
+
+
+def _tensors(values: Any) -> list[Tensor]:
+    return [value for value in _torch.tree_leaves(values) if isinstance(value, Tensor)]
+
+
+def users_line() -> str:
+    frame: Any = sys._getframe()
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+class Tracker(_torch.TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, scope: "Scope") -> None:
+        super().__init__()
+        self._scope = scope
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # or Dynamo would capture nothing
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        read = _tensors((args, kwargs))
+        if torch.compiler.is_compiling() or any(isinstance(tensor, _torch.FakeTensor) for tensor in read):
+            return func(*args, **kwargs)
+        for tensor in _torch.written_by(func, args, kwargs):
+            self._scope.before_write(tensor)
+        result = func(*args, **kwargs)
+        self._scope.ran_eagerly(read, _tensors(result))
+        return result

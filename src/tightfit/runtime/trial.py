@@ -1,0 +1,35 @@
+"""A forward that is run only to learn its plan, and then undone."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tightfit import _torch
+from tightfit.device.memory import drawing_again, random_state
+from tightfit.planner.plan import Plan
+from tightfit.runtime.fitted import Fitted
+
+
+def foresee(fitted: Fitted, args: Any, kwargs: Any) -> Plan:
+    device = fitted.find_device(args, kwargs)
+    modules = [] if fitted.module is None else list(fitted.module.modules())
+    buffers = [(module, name, b) for module in modules for name, b in module.named_buffers(recurse=False)]
+    written: list[tuple[Tensor, Tensor]] = []
+    try:
+        with drawing_again(device, random_state(device)):
+            result, scope = fitted.run(args, kwargs, written)
+        # The plan is for a caller that keeps only the loss, if there is one.
+        scalars = [
+            t
+            for t in _torch.tree_leaves(result)
+            if isinstance(t, Tensor) and t.requires_grad and t.numel() == 1
+        ]
+        result = scalars or result
+        return scope.governor.foresee().plan()
+    finally:
+        with torch.no_grad():
+            for tensor, before in reversed(written):
+                tensor.copy_(before)
+        for module, name, buffer in buffers:
+            setattr(module, name, buffer)

@@ -1,0 +1,1 @@
+"""A segment in, a few ways to run it out, each with its cost."""

@@ -1,0 +1,125 @@
+"""The ATen engine: a graph runs as Python that calls eager's operators, in place where it can."""
+
+import itertools
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import fx
+
+from tightfit import _torch
+from tightfit.capture.ops import Expr, Spec
+from tightfit.variants.nodes import is_pointwise, storages, tensors
+from tightfit.variants.sizes import Sizer
+from tightfit.variants.usage import Boxed, Usage
+from tightfit.variants.work import scratch_of_node
+
+aten = torch.ops.aten
+_IN_PLACE = {aten.bernoulli.p: aten.bernoulli_.float, aten.copy.default: aten.copy_.default}
+_COMMUTATIVE = (aten.add.Tensor, aten.mul.Tensor)
+
+
+class AtenGraph:
+    def __init__(self, module: fx.GraphModule, symbols: Sequence[Expr]) -> None:
+        self._module, self._symbols = module, symbols
+        self._nodes = list(module.graph.nodes)
+        self._arguments = module.graph.find_nodes(op="placeholder")
+        self._nbytes: list[Expr] = []  # of each buffer
+        self._first: list[int] = []
+        self._last: list[int] = []
+        self._buffers: dict[fx.Node, dict[int, int]] = {}  # a node's buffers, by their storages in the trace
+        self._in_place: dict[fx.Node, tuple[Any, tuple[Any, ...]]] = {}
+        for step, node in enumerate(self._nodes):
+            self._assign(step, node)
+        self._owners = list(range(len(self._nbytes)))
+        for step, node in enumerate(self._nodes):
+            self._reuse(step, node)
+
+    def _assign(self, step: int, node: fx.Node) -> None:
+        read = {s: b for source in node.all_input_nodes for s, b in self._buffers[source].items()}
+        self._buffers[node] = {}
+        for storage, nbytes in storages(node).items():
+            self._buffers[node][storage] = read.get(storage, len(self._nbytes))
+            if storage not in read:
+                self._nbytes.append(nbytes)
+                self._first.append(step if node.op == "call_function" else -1)
+                self._last.append(step if node.op == "call_function" else -1)
+        for source in node.all_input_nodes:
+            for buffer in self._buffers[source].values():
+                self._last[buffer] = step
+
+    def _reuse(self, step: int, node: fx.Node) -> None:
+        """Write the result over an operand that nothing reads afterwards."""
+        target = _in_place(node)
+        if target is None or len(tensors(node)) != 1:
+            return
+        swaps = node.target in _COMMUTATIVE and not node.kwargs
+        (result,) = self._buffers[node].values()
+        for args in (node.args, node.args[::-1])[: 1 + swaps]:
+            operand = args[0]
+            if not isinstance(operand, fx.Node) or len(tensors(operand)) != 1:
+                continue
+            (buffer,) = self._buffers[operand].values()
+            others = [
+                b
+                for read in node.all_input_nodes
+                if read is not operand
+                for b in self._buffers[read].values()
+            ]
+            if (
+                self._first[buffer] >= 0
+                and self._last[buffer] == step
+                and buffer not in (result, *others)
+                and self._nbytes[buffer] == self._nbytes[result]
+                and Spec.of(operand.meta["val"].detach()) == Spec.of(node.meta["val"].detach())
+            ):
+                self._owners[result] = self._owners[buffer]
+                self._in_place[node] = target, args
+                return
+
+    def is_ready(self, sizes: tuple[int, ...]) -> bool:
+        return True
+
+    def function(self, sizes: tuple[int, ...]) -> Boxed:
+        return self._function
+
+    @cached_property
+    def _function(self) -> Boxed:
+        graph = fx.Graph()
+        box = graph.placeholder("box")
+        copies = {node: graph.call_method("pop", (box,)) for node in reversed(self._arguments)}
+        for node in self._nodes[len(self._arguments) :]:
+            copies[node] = graph.node_copy(node, copies.__getitem__)
+            if node in self._in_place:
+                copies[node].target, args = self._in_place[node]
+                copies[node].args = fx.node.map_arg(args, copies.__getitem__)
+        return fx.GraphModule(self._module, graph).forward
+
+    def usage(self, sizes: tuple[int, ...]) -> Usage:
+        size = Sizer(self._symbols, sizes)
+        changes = [0] * (len(self._nodes) + 1)
+        for buffer, first in enumerate(self._first):
+            if first >= 0:
+                changes[first + (self._owners[buffer] != buffer)] += size(self._nbytes[buffer])
+                changes[self._last[buffer] + 1] -= size(self._nbytes[buffer])
+        live = zip(itertools.accumulate(changes), self._nodes, strict=False)
+        buffers = [next(iter(self._buffers[node].values()), None) for node in self._arguments]
+        return Usage(
+            [nbytes + size(scratch_of_node(node)) for nbytes, node in live],
+            [0 if buffer is None else size(self._nbytes[buffer]) for buffer in buffers],
+            [-1 if buffer is None else self._last[buffer] for buffer in buffers],
+        )
+
+
+def _in_place(node: fx.Node) -> Any:
+    if node.target in _IN_PLACE:
+        return _IN_PLACE[node.target]
+    if not is_pointwise(node) or not isinstance(node.target, _torch.OpOverload):
+        return None
+    wanted = [str(argument.type) for argument in _torch.schema(node.target).arguments]
+    packet = getattr(aten, _torch.operator_name(node.target) + "_", None)
+    for candidate in (getattr(packet, name) for name in packet.overloads()) if packet else ():
+        if [str(argument.type) for argument in _torch.schema(candidate).arguments] == wanted:
+            return candidate
+    return None

@@ -1,0 +1,9 @@
+"""The Inductor engine."""
+
+
+def decompositions() -> dict:
+    raise NotImplementedError
+
+
+class InductorGraph:
+    pass

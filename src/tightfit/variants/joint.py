@@ -1,0 +1,247 @@
+"""Traces a segment's forward and backward together, as the ATen operators that eager PyTorch runs."""
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
+
+from tightfit import _torch
+from tightfit.capture.ops import Expr, Spec
+from tightfit.capture.segment import Segment, sizes_by_symbol
+from tightfit.variants.nodes import ancestors, is_random, storages, tensors, written_by
+
+_OWN_NAMESPACES = ("aten", "prims")
+
+
+class Untraceable(Exception):
+    """The segment can only run eagerly."""
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What the runtime must know about a segment, whichever variant runs."""
+
+    differentiable_inputs: tuple[int, ...]
+    differentiable_outputs: tuple[int, ...]
+    updated_inputs: tuple[int, ...]
+    quiet_updates: frozenset[int]  # eager changes these inputs without raising their version
+    # For each differentiable output, what eager's backward reads: inputs by position, then the
+    # outputs, then intermediates. Eager refuses a backward if one of them was changed or freed.
+    eager_reads: tuple[frozenset[int], ...]
+    random: bool
+    replayable: bool
+    twice_differentiable: bool
+
+
+@dataclass(frozen=True)
+class Joint:
+    """A graph from sizes, inputs and tangents to outputs, updated inputs and gradients. It changes nothing."""
+
+    module: fx.GraphModule
+    traits: Traits
+    forward: frozenset[fx.Node]
+    sizes: list[fx.Node]
+    inputs: list[fx.Node]
+    tangents: list[fx.Node]
+    outputs: list[fx.Node]
+    updates: list[fx.Node]
+    gradients: list[fx.Node]
+    symbols: list[Expr]
+    hints: tuple[int, ...]
+    holds_for: Callable[[Sequence[int]], bool]
+
+    @cached_property
+    def position(self) -> dict[fx.Node, int]:
+        return {node: index for index, node in enumerate(self.module.graph.nodes)}
+
+    @cached_property
+    def owner(self) -> dict[int, fx.Node]:
+        """For each storage, the tensor that it was made for."""
+        owners: dict[int, fx.Node] = {}
+        for node in self.module.graph.nodes:
+            if isinstance(node.meta.get("val"), Tensor):
+                owners.setdefault(next(iter(storages(node))), node)
+        return owners
+
+
+def trace(segment: Segment, hints: Sequence[int], decompositions: Mapping[Any, Any] | None) -> Joint:
+    try:
+        with _torch.untouched_by_caller():
+            return _Tracer(segment, hints).run(decompositions)
+    except Untraceable:
+        raise
+    except Exception as error:
+        raise Untraceable(f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}") from error
+
+
+def _traced_so_far() -> int:
+    mode = get_proxy_mode()
+    assert mode is not None
+    return len(mode.tracer.graph.nodes)
+
+
+class _Marking(fx.Interpreter):
+    """Notes how long the new trace is when the old one's backward begins."""
+
+    def __init__(self, module: fx.GraphModule, boundary: int) -> None:
+        super().__init__(module)
+        self.first_backward = list(module.graph.nodes)[boundary]
+        self.boundary = 0
+
+    def run_node(self, node: fx.Node) -> Any:
+        if node is self.first_backward:
+            self.boundary = _traced_so_far()
+        return super().run_node(node)
+
+
+class _Tracer:
+    def __init__(self, segment: Segment, hints: Sequence[int]) -> None:
+        self.segment, self.hints = segment, tuple(hints)
+        self.mode, self.sizes = _torch.symbolic_sizes(hints)
+        self.symbols = [size.node.expr for size in self.sizes]
+        self.outputs = tuple(index for index, spec in enumerate(segment.outputs) if spec.requires_grad)
+        self.boundary = 0
+        self.reached: tuple[int, ...] = ()
+        self.bumped: set[int] = set()
+
+    def arguments(self, differentiable: bool) -> list[Any]:
+        symbols = sizes_by_symbol(self.sizes)
+        inputs = [
+            s.empty(symbols).requires_grad_(differentiable and s.requires_grad) for s in self.segment.inputs
+        ]
+        tangents = [torch.empty_like(self.segment.outputs[index].empty(symbols)) for index in self.outputs]
+        return [self.sizes, inputs, tangents]
+
+    def step(self, *flat: Any) -> list[Tensor]:
+        count, stop = len(self.sizes), len(self.sizes) + len(self.segment.inputs)
+        sizes, inputs, tangents = flat[:count], flat[count:stop], flat[stop:]
+        outputs = [
+            self.conform(output, spec, sizes)
+            for output, spec in zip(self.segment.run(sizes, inputs), self.segment.outputs, strict=True)
+        ]
+        self.bumped = {index for index, tensor in enumerate(inputs) if _torch.version(tensor)}
+        self.boundary = _traced_so_far()
+        wanted = [index for index, tensor in enumerate(inputs) if tensor.requires_grad]
+        if not (wanted and self.outputs):
+            return outputs
+        found = torch.autograd.grad(
+            [outputs[index] for index in self.outputs],
+            [inputs[i] for i in wanted],
+            tangents,
+            allow_unused=True,
+        )
+        gradients = {index: g for index, g in zip(wanted, found, strict=True) if g is not None}
+        if any(gradient.layout is not torch.strided for gradient in gradients.values()):
+            raise Untraceable("it has a sparse gradient")
+        self.reached = tuple(gradients)
+        return [*outputs, *gradients.values()]
+
+    def conform(self, output: Tensor, spec: Spec, sizes: Sequence[Any]) -> Tensor:
+        """Later segments were traced for the strides in `spec`, which a rewritten graph may not give."""
+        if output.requires_grad != spec.requires_grad or output.dtype != spec.dtype:
+            raise Untraceable("tracing it again gave another result")
+        wanted = spec.map(lambda size: _torch.evaluate(size, sizes_by_symbol(self.hints)))
+        values = dict(zip(self.symbols, self.hints, strict=True))
+        actual = Spec.of(output).map(lambda size: _torch.evaluate(size, values))
+        if all(n < 2 or a == b for n, a, b in zip(wanted.shape, wanted.stride, actual.stride, strict=True)):
+            return output
+        with torch.enable_grad():
+            return spec.empty(sizes_by_symbol(sizes)).copy_(output)
+
+    def run(self, decompositions: Mapping[Any, Any] | None) -> Joint:
+        module = self.trace_eagerly(python_dispatcher=bool(self.sizes) or decompositions is not None)
+        if any(_torch.operator_name(node.target) in _torch.BATCH_NORMS for node in module.graph.nodes):
+            module = self.trace_eagerly(
+                python_dispatcher=True
+            )  # which swaps them for ones that declare writes
+        nodes = list(module.graph.nodes)
+        count, stop = len(self.sizes), len(self.sizes) + len(self.segment.inputs)
+        positions = {storage: i for i, node in enumerate(nodes[count:stop]) for storage in storages(node)}
+        written = [written_by(node) for node in nodes]
+        if any(positions.keys() & found for found in written[self.boundary :]):
+            raise Untraceable("its backward changes one of its inputs")
+        updated = tuple(sorted({positions[s] for found in written for s in found if s in positions}))
+        calls = [node for node in nodes if node.op == "call_function"]
+        operators = [n.target for n in nodes[: self.boundary] if isinstance(n.target, _torch.OpOverload)]
+        if any(isinstance(node.target, _torch.HigherOrderOperator) for node in calls):
+            raise Untraceable("it has control flow or a kernel that tracing cannot see into")
+        traits = Traits(
+            self.reached,
+            self.outputs,
+            updated,
+            frozenset(updated) - self.bumped,
+            self.eager_reads(nodes, positions),
+            any(map(is_random, nodes[: self.boundary])),
+            # Nothing says that a second run of someone else's operator gives the same result.
+            all(operator.namespace in _OWN_NAMESPACES for operator in operators),
+            # Dynamo records a custom function's backward as it runs without a graph.
+            not any(_torch.operator_name(i.target) == "autograd_function_apply" for i in self.segment.code),
+        )
+        if any(written) or decompositions is not None:
+            module = self.functionalise(module, updated, decompositions)
+        nodes = list(module.graph.nodes)
+        results = list(module.graph.output_node().args[0])
+        given, changed = len(self.segment.outputs), len(self.segment.outputs) + len(updated)
+        return Joint(
+            module,
+            traits,
+            frozenset(nodes[: self.boundary]).difference(nodes[stop : stop + len(self.outputs)]),
+            nodes[:count],
+            nodes[count:stop],
+            nodes[stop : stop + len(self.outputs)],
+            results[:given],
+            results[given:changed],
+            results[changed:],
+            self.symbols,
+            self.hints,
+            _torch.assumptions(self.mode, self.sizes),
+        )
+
+    def trace_eagerly(self, python_dispatcher: bool) -> fx.GraphModule:
+        with self.mode, _torch.python_dispatcher() if python_dispatcher else contextlib.nullcontext():
+            sizes, inputs, tangents = self.arguments(differentiable=True)
+            return make_fx(lambda *flat: self.step(*flat))(*sizes, *inputs, *tangents)
+
+    def functionalise(
+        self, module: fx.GraphModule, updated: Sequence[int], decompositions: Mapping[Any, Any] | None
+    ) -> fx.GraphModule:
+        interpreter = _Marking(module, self.boundary)
+        positions = [len(self.sizes) + index for index in updated]
+        given = len(self.segment.outputs)
+
+        def pure(*flat: Any) -> list[Tensor]:
+            values = [value.clone() if index in positions else value for index, value in enumerate(flat)]
+            results = interpreter.run(*values)
+            return [*results[:given], *(values[index] for index in positions), *results[given:]]
+
+        with self.mode, _torch.python_dispatcher(), torch.no_grad():
+            sizes, inputs, tangents = self.arguments(differentiable=False)
+            function = _torch.functionalised(pure)
+            traced = make_fx(lambda *flat: function(*flat), decompositions)(*sizes, *inputs, *tangents)
+        self.boundary = interpreter.boundary
+        return traced
+
+    def eager_reads(self, nodes: list[fx.Node], inputs: Mapping[int, int]) -> tuple[frozenset[int], ...]:
+        first = len(self.sizes) + len(self.segment.inputs)
+        tangents = nodes[first : first + len(self.outputs)]
+        results = nodes[-1].args[0]
+        assert isinstance(results, Sequence)
+        given = len(self.segment.outputs)
+        numbers = {s: len(inputs) + i for i, node in enumerate(results[:given]) for s in storages(node)}  # type: ignore[arg-type]
+        numbers.update(inputs)
+        forward = set(nodes[: self.boundary]).difference(tangents)
+        reads = []
+        for tangent in tangents:
+            reached = {tangent}
+            for node in nodes[self.boundary : -1]:
+                if any(tensors(read) and read in reached for read in node.all_input_nodes):
+                    reached.add(node)
+            sources = ancestors(reached, stop_at=forward) & forward
+            found = {storage for node in sources for storage in storages(node)}
+            reads.append(frozenset(numbers.setdefault(s, len(numbers) + len(inputs) + given) for s in found))
+        return tuple(reads)

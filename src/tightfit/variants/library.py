@@ -1,0 +1,80 @@
+"""A fitted model's variants. Equal segments share theirs, so repeated layers are traced and compiled once."""
+
+import weakref
+from dataclasses import dataclass
+
+import torch
+
+from tightfit import _torch
+from tightfit.capture.ops import Spec
+from tightfit.capture.segment import Segment
+from tightfit.device.rates import nominal_rates, rates_of
+from tightfit.variants import inductor
+from tightfit.variants.aten import AtenGraph
+from tightfit.variants.joint import Traits, trace
+from tightfit.variants.nodes import storages
+from tightfit.variants.partition import save_sets
+from tightfit.variants.sizes import Sizer
+from tightfit.variants.variant import Engine, Partition, Traced, Variant
+
+
+@dataclass(frozen=True, eq=False)
+class Menu:
+    """A segment's variants at fixed sizes. The first holds the least during forward."""
+
+    segment: Segment
+    sizes: tuple[int, ...]
+    traits: Traits
+    variants: tuple[Variant, ...]
+    tangents: tuple[Spec, ...]
+    output_bytes: tuple[int, ...]  # of each output's storage
+    updated_bytes: int
+    device: torch.device
+
+
+class Library:
+    def __init__(self, compile: bool | None) -> None:
+        self._compile = compile
+        self._traces: dict[Segment, list[list[Partition]]] = {}
+        self._menus: weakref.WeakValueDictionary[tuple[Segment, tuple[int, ...]], Menu] = (
+            weakref.WeakValueDictionary()
+        )
+        self.compiles = 0
+
+    def menu(self, segment: Segment, sizes: tuple[int, ...]) -> Menu:
+        """Raises Untraceable."""
+        menu = self._menus.get((segment, sizes))
+        if menu is None:
+            with _torch.untouched_by_caller():
+                menu = self._menus[segment, sizes] = self._make_menu(segment, sizes)
+        return menu
+
+    def _make_menu(self, segment: Segment, sizes: tuple[int, ...]) -> Menu:
+        devices = [spec.device for spec in (*segment.outputs, *segment.inputs)]
+        device = next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
+        partitions = self._partitions(segment, sizes, device)
+        joint, rates = partitions[0].joint, rates_of(device)
+        lean = Traced(partitions[0], sizes, rates, None)
+        lean.prepare()
+        variants = (lean, *(Traced(partition, sizes, rates, lean) for partition in partitions[1:]))
+        size = Sizer(joint.symbols, sizes)
+        tangents = tuple(Spec.of(node.meta["val"]).map(size) for node in joint.tangents)
+        output_bytes = tuple(size(*storages(node).values()) for node in joint.outputs)
+        updated_bytes = sum(size(*storages(node).values()) for node in joint.updates)
+        return Menu(segment, sizes, joint.traits, variants, tangents, output_bytes, updated_bytes, device)
+
+    def _partitions(self, segment: Segment, sizes: tuple[int, ...], device: torch.device) -> list[Partition]:
+        traces = self._traces.setdefault(segment, [])
+        for partitions in traces:
+            if partitions[0].joint.holds_for(sizes):
+                return partitions
+        fused = device.type == "cuda" if self._compile is None else self._compile
+        engine: Engine = inductor.InductorGraph if fused else AtenGraph
+        joint = trace(segment, sizes, inductor.decompositions() if fused else None)
+        sets = save_sets(joint, nominal_rates(device), fused)
+        names = ["recompute", *["recompute some"] * (len(sets) - 2), "keep"][-len(sets) :]
+        traces.append(
+            [Partition(name, joint, saved, engine, fused) for name, saved in zip(names, sets, strict=True)]
+        )
+        self.compiles += 1
+        return traces[-1]

@@ -1,0 +1,72 @@
+"""Facts about the nodes of a traced ATen graph."""
+
+import operator
+from collections.abc import Container, Iterable
+
+import torch
+from torch import Tensor, fx
+
+from tightfit import _torch
+from tightfit.capture.ops import Expr, expression_of
+
+
+def tensors(node: fx.Node) -> list[Tensor]:
+    value = node.meta.get("val")
+    values = value if isinstance(value, (tuple, list)) else (value,)
+    return [item for item in values if isinstance(item, Tensor)]
+
+
+def storages(node: fx.Node) -> dict[int, Expr]:
+    """The size of each storage in the node's result, by its id."""
+    if "storages" not in node.meta:
+        node.meta["storages"] = {
+            _torch.storage_id(tensor): expression_of(tensor.untyped_storage().nbytes())
+            for tensor in tensors(node)
+        }
+    return node.meta["storages"]
+
+
+def is_size(node: fx.Node) -> bool:
+    return isinstance(node.meta.get("val"), (torch.SymInt, torch.SymFloat, torch.SymBool))
+
+
+def is_view(node: fx.Node) -> bool:
+    own = storages(node).keys()
+    return bool(own) and any(own <= storages(read).keys() for read in node.all_input_nodes)
+
+
+def is_part(node: fx.Node) -> bool:
+    """It picks one result of an operator that has several."""
+    return node.target is operator.getitem
+
+
+def is_random(node: fx.Node) -> bool:
+    if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
+        return False
+    assert isinstance(node.target, _torch.OpOverload)
+    for position, argument in enumerate(_torch.schema(node.target).arguments):
+        if argument.name == "dropout_p":
+            given = node.args[position] if position < len(node.args) else node.kwargs.get("dropout_p", 0)
+            return given != 0
+    return True
+
+
+def is_pointwise(node: fx.Node) -> bool:
+    return torch.Tag.pointwise in getattr(node.target, "tags", ())
+
+
+def written_by(node: fx.Node) -> set[int]:
+    args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda read: read.meta.get("val"))
+    return {_torch.storage_id(tensor) for tensor in _torch.written_by(node.target, args, kwargs)}
+
+
+def ancestors(nodes: Iterable[fx.Node], stop_at: Container[fx.Node] = ()) -> set[fx.Node]:
+    """`nodes` and all that they read. Sizes are left out: they can be had without their tensors."""
+    found, waiting = set(), list(nodes)
+    while waiting:
+        node = waiting.pop()
+        if node not in found and not is_size(node):
+            found.add(node)
+            if node not in stop_at:
+                waiting += node.all_input_nodes
+    return found

@@ -1,0 +1,123 @@
+"""Chooses what a variant saves for backward. Backward computes the rest again.
+
+For a price of time in bytes, the best set is a minimum cut between forward and backward (He and Yu,
+"Transcending runtime-memory tradeoffs in checkpointing by being fusion aware", 2023). A search over
+prices walks the lower hull from "only the inputs" to "all that eager saves".
+
+A random draw is never repeated, nor a choice made from rounded numbers, nor someone else's operator.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import networkx
+from torch import fx
+
+from tightfit import _torch
+from tightfit.capture.ops import Expr
+from tightfit.device.rates import Rates
+from tightfit.variants.joint import Joint
+from tightfit.variants.nodes import ancestors, is_part, is_random, is_view, storages, tensors
+from tightfit.variants.work import work_of
+
+_MOST_SETS = 6
+_WORTHWHILE = 0.03  # of the range of bytes: a set nearer than this to another adds nothing
+
+
+@dataclass(frozen=True)
+class _Point:
+    saved: frozenset[fx.Node]
+    nbytes: int
+    ns: float
+
+
+def save_sets(joint: Joint, rates: Rates, fused: bool) -> list[list[fx.Node]]:
+    """From the smallest to the fastest."""
+    values = dict(zip(joint.symbols, joint.hints, strict=True))
+    network = _Network(joint, rates, fused, lambda size: _torch.evaluate(size, values))
+    points = [network.cut(0), network.fastest()]
+    spread = points[1].nbytes - points[0].nbytes
+    waiting = [(points[0], points[1])]
+    while waiting and len(points) < _MOST_SETS:
+        waiting.sort(key=lambda pair: pair[1].nbytes - pair[0].nbytes)
+        small, fast = waiting.pop()
+        if fast.nbytes > small.nbytes and small.ns > fast.ns:
+            middle = network.cut((fast.nbytes - small.nbytes) / (small.ns - fast.ns))
+            if small.nbytes < middle.nbytes < fast.nbytes:
+                waiting += [(small, middle), (middle, fast)]
+                if min(abs(middle.nbytes - point.nbytes) for point in points) > _WORTHWHILE * spread:
+                    points.append(middle)
+    ordered = [points[0], *sorted(points[2:], key=lambda point: point.nbytes), points[1]]
+    return [
+        sorted(saved, key=joint.position.__getitem__) for saved in dict.fromkeys(p.saved for p in ordered)
+    ]
+
+
+def _runs_once(node: fx.Node) -> bool:
+    if is_random(node) or getattr(node.target, "namespace", "aten") not in ("aten", "prims"):
+        return True
+    if not isinstance(node.target, _torch.OpOverload):
+        return False
+    from_floats = any(t.is_floating_point() for read in node.all_input_nodes for t in tensors(read))
+    chooses = any(not (t.is_floating_point() or t.is_complex()) for t in tensors(node))
+    return from_floats and chooses and "attention" not in _torch.operator_name(node.target)
+
+
+class _Network:
+    """Works on storages: a view costs nothing, so backward always makes its own."""
+
+    def __init__(self, joint: Joint, rates: Rates, fused: bool, size: Callable[[Expr], int]) -> None:
+        self.joint, self.fused = joint, fused
+        needed = ancestors(joint.gradients)
+        self.makers = [
+            node
+            for node in joint.module.graph.nodes
+            if node in needed and node in joint.forward and node.op == "call_function"
+            if not (is_view(node) or is_part(node))
+        ]
+        self.wanted = {t for node in needed - joint.forward for t in self.reads(node)}
+        self.wanted.update(t for node in joint.gradients for t in self.tensors_behind([node]))
+        everything = {*self.wanted, *(tensor for node in self.makers for tensor in self.reads(node))}
+        self.nbytes = {tensor: size(*storages(tensor).values()) for tensor in everything}
+        self.ns = {node: work_of(node).ns(rates, size, fused) for node in self.makers}
+        # A fused kernel need not write what is not saved.
+        self.saving_ns_per_byte = 2 / rates.bytes_per_ns if fused else 0
+
+    def tensors_behind(self, nodes: list[fx.Node]) -> set[fx.Node]:
+        owners = (self.joint.owner.get(storage) for node in nodes for storage in storages(node))
+        return {o for o in owners if o is not None and o in self.joint.forward and o.op == "call_function"}
+
+    def reads(self, node: fx.Node) -> set[fx.Node]:
+        return self.tensors_behind(node.all_input_nodes)
+
+    def point(self, recomputed: set[fx.Node]) -> _Point:
+        read = self.wanted.union(*map(self.reads, recomputed))
+        saved = frozenset(tensor for tensor in read if _maker(tensor) not in recomputed)
+        again = ancestors(self.wanted, stop_at=saved) & recomputed
+        saved &= self.wanted.union(*map(self.reads, again))
+        nbytes = sum(self.nbytes[tensor] for tensor in saved)
+        return _Point(saved, nbytes, sum(self.ns[node] for node in again) + nbytes * self.saving_ns_per_byte)
+
+    def fastest(self) -> _Point:
+        return self.cut(1e6) if self.fused else self.point(set())
+
+    def cut(self, bytes_per_ns: float) -> _Point:
+        """An edge without a capacity cannot be cut. Whole numbers keep the flow exact."""
+        graph = networkx.DiGraph()
+        graph.add_nodes_from(["forward", "backward"])
+        for node in self.makers:
+            if _runs_once(node):
+                graph.add_edge("forward", node)
+            else:
+                graph.add_edge("forward", node, capacity=round(self.ns[node] * bytes_per_ns))
+            graph.add_edges_from(((tensor, "saved"), node) for tensor in self.reads(node))
+        for tensor, nbytes in self.nbytes.items():
+            cost = 1 + round(nbytes * (1 + self.saving_ns_per_byte * bytes_per_ns))
+            graph.add_edge(_maker(tensor), (tensor, "saved"), capacity=cost)
+        graph.add_edges_from(((tensor, "saved"), "backward") for tensor in self.wanted)
+        _, (_, backward) = networkx.minimum_cut(graph, "forward", "backward")
+        return self.point(backward.intersection(self.makers))
+
+
+def _maker(tensor: fx.Node) -> fx.Node:
+    return tensor.all_input_nodes[0] if is_part(tensor) else tensor

@@ -1,0 +1,134 @@
+"""One way to run a segment, and what it costs."""
+
+from collections.abc import Callable, Collection, Sequence
+from functools import cached_property
+from typing import Protocol
+
+from torch import Tensor, fx
+
+from tightfit.capture.ops import Expr, Spec
+from tightfit.device.rates import Rates
+from tightfit.planner.chain import Option
+from tightfit.variants.halves import backward_graph, forward_graph
+from tightfit.variants.joint import Joint
+from tightfit.variants.nodes import storages
+from tightfit.variants.sizes import Sizer
+from tightfit.variants.usage import Executable, Usage
+from tightfit.variants.work import work_of
+
+Engine = Callable[[fx.GraphModule, Sequence[Expr]], Executable]
+
+
+class Variant(Protocol):
+    """A variant at fixed sizes. Both passes empty the lists that they are given."""
+
+    name: str
+    saved_outputs: frozenset[int]  # outputs whose storage it saves
+    private_saved: Sequence[int]  # which of the saved tensors share no output's storage
+    inputs_read: frozenset[int]  # by its backward
+    gradient_strides: Sequence[tuple[int, ...]]
+
+    @property
+    def is_ready(self) -> bool:
+        """Until then its cost is only a guess."""
+
+    def prepare(self) -> None: ...
+
+    def option(self, freed: Collection[int]) -> Option:
+        """`freed` are the inputs that nothing else holds during its backward."""
+
+    def forward(self, inputs: list[Tensor]) -> tuple[Sequence[Tensor], Sequence[Tensor], list[Tensor]]:
+        """Returns the outputs, the updated inputs and the saved tensors."""
+
+    def backward(
+        self, inputs: list[Tensor | None], saved: list[Tensor], tangents: list[Tensor | None]
+    ) -> Sequence[Tensor | None]: ...
+
+
+class Partition:
+    """The graphs of one save-set, for all sizes that the joint graph holds for."""
+
+    def __init__(
+        self, name: str, joint: Joint, saved: Sequence[fx.Node], engine: Engine, fused: bool
+    ) -> None:
+        self.name, self.joint, self.saved, self.fused = name, joint, saved, fused
+        self._engine = engine
+        self.modules = forward_graph(joint, saved), backward_graph(joint, saved)
+        self.forward, self.backward = (engine(module, joint.symbols) for module in self.modules)
+        arguments = self.modules[1].graph.find_nodes(op="placeholder")[len(joint.sizes) :]
+        self.inputs_read = frozenset(index for index in range(len(joint.inputs)) if arguments[index].users)
+        self._pruned: dict[tuple[int, ...], Executable] = {}
+
+    def without(self, missing: tuple[int, ...]) -> Executable:
+        if missing not in self._pruned:
+            self._pruned[missing] = self._engine(
+                backward_graph(self.joint, self.saved, missing), self.joint.symbols
+            )
+        return self._pruned[missing]
+
+
+class Traced:
+    def __init__(
+        self, partition: Partition, sizes: tuple[int, ...], rates: Rates, lean: "Traced | None"
+    ) -> None:
+        self.name, self.inputs_read = partition.name, partition.inputs_read
+        self._partition, self._sizes, self._lean = partition, sizes, lean
+        joint = partition.joint
+        size = Sizer(joint.symbols, sizes)
+        saved = {
+            storage: size(nbytes) for node in partition.saved for storage, nbytes in storages(node).items()
+        }
+        returned = [storages(node).keys() for node in joint.outputs]
+        self.saved_outputs = frozenset(index for index, found in enumerate(returned) if found & saved.keys())
+        self.gradient_strides = [Spec.of(node.meta["val"]).map(size).stride for node in joint.gradients]
+        self.private_saved = [i for i, storage in enumerate(saved) if not any(storage in r for r in returned)]
+        self._saved_bytes = sum(nbytes for i, nbytes in enumerate(saved.values()) if i in self.private_saved)
+        saving_ns = sum(saved.values()) / rates.bytes_per_ns if partition.fused else 0
+        self._ns = [
+            round(saving_ns + sum(work_of(node).ns(rates, size, partition.fused) for node in calls))
+            for calls in ([n for n in m.graph.nodes if n.op == "call_function"] for m in partition.modules)
+        ]
+        self._given, self._changed = len(joint.outputs), len(joint.outputs) + len(joint.updates)
+
+    @property
+    def is_ready(self) -> bool:
+        return self._partition.forward.is_ready(self._sizes) and self._partition.backward.is_ready(
+            self._sizes
+        )
+
+    def prepare(self) -> None:
+        self._partition.forward.function(self._sizes)
+        self._partition.backward.function(self._sizes)
+
+    @cached_property
+    def _usages(self) -> tuple[Usage, Usage]:
+        return self._partition.forward.usage(self._sizes), self._partition.backward.usage(self._sizes)
+
+    def option(self, freed: Collection[int]) -> Option:
+        if self._lean is not None and not self.is_ready:
+            lean = self._lean.option(freed)
+            forward_bytes = lean.forward_bytes + self._saved_bytes
+            backward_bytes = max(lean.backward_bytes, self._saved_bytes)
+        else:
+            forward, backward = self._usages
+            first = len(self._sizes) + len(self._partition.joint.inputs)
+            saved = range(first, first + len(self._partition.saved))
+            forward_bytes = forward.peak()
+            backward_bytes = backward.peak(saved, [len(self._sizes) + index for index in freed])
+        return Option(self.name, self._ns[0], self._ns[1], self._saved_bytes, forward_bytes, backward_bytes)
+
+    def forward(self, inputs: list[Tensor]) -> tuple[Sequence[Tensor], Sequence[Tensor], list[Tensor]]:
+        box = [*self._sizes, *inputs]
+        inputs.clear()
+        results = self._partition.forward.function(self._sizes)(box)
+        return results[: self._given], results[self._given : self._changed], list(results[self._changed :])
+
+    def backward(
+        self, inputs: list[Tensor | None], saved: list[Tensor], tangents: list[Tensor | None]
+    ) -> Sequence[Tensor | None]:
+        missing = tuple(index for index, tangent in enumerate(tangents) if tangent is None)
+        graph = self._partition.without(missing) if missing else self._partition.backward
+        box = [*self._sizes, *inputs, *saved, *(tangent for tangent in tangents if tangent is not None)]
+        for given in (inputs, saved, tangents):
+            given.clear()
+        return graph.function(self._sizes)(box)

@@ -1,0 +1,63 @@
+"""The oracle: a fitted model beside a copy that plain PyTorch runs."""
+
+import copy
+
+import torch
+
+import tightfit
+
+
+def relative_error(actual, expected):
+    actual, expected = actual.detach().double(), expected.detach().double()
+    return ((actual - expected).norm() / expected.norm().clamp_min(1e-30)).item()
+
+
+def assert_close(actual, expected, tolerance=1e-4, name="value", scale=0.0):
+    """`scale` is the size of its peers: a value that is zero but for rounding is compared with that."""
+    assert (actual is None) == (expected is None), f"{name}: {actual} where eager has {expected}"
+    if expected is not None:
+        assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype), name
+        error = (actual.detach().double() - expected.detach().double()).norm().item()
+        assert error <= tolerance * max(expected.detach().double().norm().item(), scale), (
+            f"{name}: off by {error}"
+        )
+
+
+def assert_same_state(model, twin, tolerance=1e-4):
+    norms = [p.grad.double().norm().item() for p in twin.parameters() if p.grad is not None]
+    scale = max(norms, default=0) * 1e-2
+    for (name, ours), theirs in zip(model.named_parameters(), twin.parameters(), strict=True):
+        assert_close(ours.grad, theirs.grad, tolerance, f"{name}.grad", scale)
+    for (name, ours), theirs in zip(model.named_buffers(), twin.buffers(), strict=True):
+        assert_close(ours, theirs, tolerance, name)
+
+
+def twins(model, *args, **options):
+    """Returns the model, fitted, and its eager twin."""
+    twin = copy.deepcopy(model)
+    return tightfit.fit(model, *args, **options), twin
+
+
+def both(model, twin, work, seed=0, tolerance=1e-4):
+    """Does `work` to each from the same random state, and compares all that it returns and leaves."""
+    results, states = [], []
+    for each in (model, twin):
+        torch.manual_seed(seed)
+        result = work(each)
+        results.append(list(result) if isinstance(result, (tuple, list)) else [result])
+        states.append(torch.get_rng_state())
+    for position, (ours, theirs) in enumerate(zip(*results, strict=True)):
+        assert_close(ours, theirs, tolerance, f"result {position}")
+    assert torch.equal(*states), "the generator is not where eager leaves it"
+    assert_same_state(model, twin, tolerance)
+    return results[0]
+
+
+def step_of(loss_of, seed=0):
+    def step(model):
+        model.zero_grad()
+        loss = loss_of(model, seed)
+        loss.backward()
+        return loss
+
+    return step
