@@ -304,6 +304,21 @@ def test_ranks_without_a_shared_disk_commit_nothing(tmp_path):
     assert tightfit.latest(tmp_path / "0") is None
 
 
+def replicas_on_gpus(folder):
+    device = torch.device("cuda", dist.get_rank() % torch.cuda.device_count())
+    state = {"same": big()["large"].to(device), "own": torch.full((3,), dist.get_rank(), device=device)}
+    tightfit.save(folder, state, background=True).wait()
+    into = {name: torch.empty_like(tensor) for name, tensor in state.items()}
+    tightfit.load(folder, into)
+    assert_same(into, state)
+
+
+@pytest.mark.cuda
+def test_replicas_on_gpus_are_written_once(tmp_path):
+    on(2, replicas_on_gpus, tmp_path)
+    assert sum(map(tensor_bytes, data_files(tmp_path))) == big()["large"].nbytes + 2 * 24
+
+
 def load_alone(folder):
     return tightfit.load(folder)["step"] if dist.get_rank() else None
 

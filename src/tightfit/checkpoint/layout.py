@@ -193,14 +193,7 @@ def _merge(nodes: dict[int, Any], size: int, union_levels: int = 0) -> Any:
             columns = zip(*nodes.values(), strict=True)
             return kind(_merge(dict(zip(nodes, column, strict=True)), size) for column in columns)
         # By text, because 1 == 1.0 == True and nan != nan.
-        if (
-            len(
-                {
-                    node if kind in (TensorRef, str, int) else json.dumps(encode(node))
-                    for node in nodes.values()
-                }
-            )
-            == 1
-        ):
+        exact = kind in (TensorRef, str, int)
+        if len({node if exact else json.dumps(encode(node)) for node in nodes.values()}) == 1:
             return first
     return PerRank([nodes.get(rank, first) for rank in range(size)])

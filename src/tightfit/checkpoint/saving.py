@@ -20,7 +20,7 @@ from tightfit.checkpoint.policies import ByRank, Policy, apply_policy, descripti
 from tightfit.checkpoint.shares import host_bytes, small_parts
 from tightfit.checkpoint.team import Team, everyone
 from tightfit.checkpoint.writer import write_checkpoint
-from tightfit.device.snapshot import Snapshots, fingerprint, settle
+from tightfit.device.snapshot import Fingerprints, Snapshots, settle
 
 _snapshots = Snapshots()
 
@@ -89,8 +89,8 @@ class _Save:
         return self._survey.keys_to_compare()
 
     def fingerprints(self, keys: list[str]) -> dict[str, list[int]]:
-        shares = self._collected.shares
-        return {key: [fingerprint(small_parts(tensor)) for _, tensor in shares[key].parts] for key in keys}
+        shares, prints = self._collected.shares, Fingerprints()
+        return {key: [prints.of(small_parts(tensor)) for _, tensor in shares[key].parts] for key in keys}
 
     def deal(self, fingerprints: list[dict[str, list[int]]]) -> list[tuple[str, list[Assignment]]]:
         self._layout = self._survey.layout(fingerprints)

@@ -13,13 +13,18 @@ from xxhash import xxh3_64
 
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _ALIGNMENT = 64
+_STRIDED_COPY_BYTES = 8 << 20
 _MADV_WIPEONFORK = 18  # Python has no name for it
 _FINGERPRINT_WORDS = 1 << 20
 
 
 def is_flat_on_host(tensor: torch.Tensor) -> bool:
     """Whether the tensor's values are one run of host memory, in row-major order."""
-    return tensor.is_cpu and tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
+    return tensor.is_cpu and _is_flat(tensor)
+
+
+def _is_flat(tensor: torch.Tensor) -> bool:
+    return tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
 
 
 def bytes_of(tensor: torch.Tensor) -> memoryview:
@@ -47,39 +52,45 @@ def settle(tensors: Iterable[torch.Tensor]) -> None:
         torch.cuda.synchronize(device)
 
 
-def fingerprint(parts: Iterable[torch.Tensor]) -> int:
-    """Return a number that tells apart tensors with different bits, given in parts of a few MiB.
+class Fingerprints:
+    """Numbers that tell apart tensors with different bits. An instance holds 8 MiB on each GPU it meets.
 
     A GPU's tensors are summed where they are: copying a whole model to the host on every rank, to
     learn that the copies are equal, would cost more than the save.
     """
-    digest, sums = xxh3_64(), []
-    for part in parts:
-        if not is_flat_on_host(part):
-            part, strided = torch.empty(part.shape, dtype=part.dtype, device=part.device), part
-            copy_values(part, strided)
-        if part.is_cpu:
-            digest.update(bytes_of(part))
-        else:
-            sums.extend(weighted_sums(part))
-    if sums:
-        on_host = torch.stack(sums).cpu()
-        digest.update(bytes_of(on_host))
-    return digest.intdigest()
 
+    def __init__(self) -> None:
+        self._weights: dict[torch.device, torch.Tensor] = {}
 
-def weighted_sums(tensor: torch.Tensor) -> list[torch.Tensor]:
-    """Hash a contiguous tensor on its device: sums of its words times random numbers, modulo 2**64."""
-    words = tensor.view(-1).view(_WORDS[min(4, tensor.dtype.itemsize)])
-    weights = _weights(tensor.device.type == "cuda").to(tensor.device, non_blocking=True)
-    return [(run * weights[: len(run)]).sum() for run in words.split(_FINGERPRINT_WORDS)]
+    def of(self, parts: Iterable[torch.Tensor]) -> int:
+        """Return the fingerprint of one tensor, given in parts of a few MiB."""
+        digest, sums = xxh3_64(), []
+        for part in parts:
+            if not _is_flat(part):
+                part, strided = torch.empty(part.shape, dtype=part.dtype, device=part.device), part
+                copy_values(part, strided)
+            if part.is_cpu:
+                digest.update(bytes_of(part))
+            else:
+                sums.extend(self.weighted_sums(part))
+        if sums:
+            on_host = torch.stack(sums).cpu()
+            digest.update(bytes_of(on_host))
+        return digest.intdigest()
+
+    def weighted_sums(self, tensor: torch.Tensor) -> list[torch.Tensor]:
+        """Hash a contiguous tensor on its device: sums of its words times random numbers, modulo 2**64."""
+        if tensor.device not in self._weights:
+            self._weights[tensor.device] = _random_odd_numbers().to(tensor.device)
+        weights = self._weights[tensor.device]
+        words = tensor.view(-1).view(_WORDS[min(4, tensor.dtype.itemsize)])
+        return [(run * weights[: len(run)]).sum() for run in words.split(_FINGERPRINT_WORDS)]
 
 
 @cache
-def _weights(pinned: bool) -> torch.Tensor:
+def _random_odd_numbers() -> torch.Tensor:
     generator = torch.Generator().manual_seed(0)
-    weights = torch.randint(2**62, (_FINGERPRINT_WORDS,), generator=generator, device="cpu") * 2 + 1
-    return weights.pin_memory() if pinned else weights
+    return torch.randint(2**62, (_FINGERPRINT_WORDS,), generator=generator, device="cpu") * 2 + 1
 
 
 class Snapshots:
@@ -93,24 +104,36 @@ class Snapshots:
     def take(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """Return contiguous host copies of `tensors`, valid until the next call."""
         sizes = [tensor.nbytes + -tensor.nbytes % _ALIGNMENT for tensor in tensors]
-        buffer = self._reserve(sum(sizes), pinned=any(tensor.is_cuda for tensor in tensors))
+        buffer = self._reserve(sum(sizes), next((t.device for t in tensors if t.is_cuda), None))
         copies, start = [], 0
         for tensor, size in zip(tensors, sizes, strict=True):
             copy = buffer[start : start + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
-            copy_values(copy, tensor, non_blocking=tensor.is_cuda)
+            _download(copy, tensor)
             copies.append(copy)
             start += size
         settle(tensors)
         return copies
 
-    def _reserve(self, nbytes: int, pinned: bool) -> torch.Tensor:
+    def _reserve(self, nbytes: int, gpu: torch.device | None) -> torch.Tensor:
+        pinned = gpu is not None
         if self._buffer is None or len(self._buffer) < nbytes or pinned > self._pinned:
             self._buffer = None  # never hold the old and the new at once
-            self._buffer, self._pinned = _host_buffer(max(nbytes, 1), pinned), pinned
+            self._buffer, self._pinned = _host_buffer(max(nbytes, 1), gpu), pinned
         return self._buffer
 
 
-def _host_buffer(nbytes: int, pinned: bool) -> torch.Tensor:
+def _download(target: torch.Tensor, source: torch.Tensor) -> None:
+    """A GPU makes a dense copy of a strided tensor before it sends it, so a large one goes in parts."""
+    if source.nbytes <= _STRIDED_COPY_BYTES or _is_flat(source):
+        copy_values(target, source, non_blocking=source.is_cuda)
+        return
+    axis = next(axis for axis, size in enumerate(source.shape) if size > 1)
+    for halves in zip(target.chunk(2, axis), source.chunk(2, axis), strict=True):
+        _download(*halves)
+
+
+def _host_buffer(nbytes: int, gpu: torch.device | None) -> torch.Tensor:
+    """Return host bytes, pinned if they are for a `gpu`."""
     memory = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
     if sys.platform == "linux":
         # Huge pages shorten the first copy. And if a data loader's forked workers inherited the
@@ -119,11 +142,13 @@ def _host_buffer(nbytes: int, pinned: bool) -> torch.Tensor:
             with suppress(OSError):  # both are hints, which not every kernel takes
                 memory.madvise(advice)
     buffer = torch.frombuffer(memory, dtype=torch.uint8)
-    if pinned:
+    if gpu is not None:
         # torch's pinned allocator rounds up to a power of two, which could nearly double a snapshot.
         runtime, address = torch.cuda.cudart(), buffer.data_ptr()
         portable = 1
-        torch.cuda.check_error(int(runtime.cudaHostRegister(address, nbytes, portable)))
+        with torch.cuda.device(gpu):  # or every rank would open a context on the first GPU
+            if status := int(runtime.cudaHostRegister(address, nbytes, portable)):
+                raise torch.cuda.CudaError(status)
         # The finalizer holds `memory`, so that it is unmapped only after it is unpinned.
         weakref.finalize(buffer, lambda _: runtime.cudaHostUnregister(address), memory).atexit = False
     return buffer
