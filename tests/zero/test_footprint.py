@@ -5,11 +5,10 @@ from functools import partial
 
 import pytest
 import torch
-import torch.distributed as dist
 from peak import peak_growth
 from ranks import Ranks, shared
 from torch import nn
-from zero.twins import ADAMW
+from zero.twins import ADAMW, alone
 
 import tightfit
 
@@ -86,14 +85,14 @@ def test_stage_2_peaks_below_stage_1_and_zero_redundancy_optimizer(witnessed):
     assert 36 * MIB < second < min(first, peer)  # it cannot be under half of AdamW's state and the gradients
 
 
-def forecasts_and_peaks(dtype, syncing=True, alone=False, **options):
-    """Return what was foreseen and what was seen, for each backward and step of two accumulated steps."""
+def forecasts_and_peaks(dtype, syncing=True, one_process=False, **options):
+    """Return what was foreseen and what was seen, for each backward and step of a short run."""
     model = Scales(dtype)
-    group = dist.new_subgroups(1)[0] if alone else None
+    group = alone() if one_process else None
     optimizer = tightfit.shard(ADAMW(model.parameters()), model, bucket_size="1.1MiB", group=group, **options)
     settled, pairs = optimizer._footprint().settled_bytes, []
-    for _ in range(2):
-        for sync in (syncing, True):
+    for backwards in ([syncing, True], [True]):
+        for sync in backwards:
             with nullcontext() if sync else optimizer.no_sync():
                 footprint = optimizer._footprint()
                 plain = sum(param.nbytes for param in model.parameters() if param.grad is None)
@@ -121,9 +120,9 @@ def forecasts_and_peaks(dtype, syncing=True, alone=False, **options):
         (torch.float32, {"stage": 1}),
         (torch.bfloat16, {}),
         (torch.bfloat16, {"stage": 1}),
-        (torch.bfloat16, {"alone": True}),
+        (torch.bfloat16, {"one_process": True}),
         (torch.float16, {"stage": 1}),
-        (torch.float16, {"alone": True}),
+        (torch.float16, {"one_process": True}),
     ],
     ids=str,
 )

@@ -10,15 +10,11 @@ import torch
 import torch.distributed as dist
 from ranks import on_ranks
 from torch import nn
-from zero.twins import ADAMW, SGD, MasterWeights, Net, Twins, layouts, stages
+from zero.twins import ADAMW, SGD, MasterWeights, Net, Twins, alone, layouts, stages
 
 import tightfit
 
 halves = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-
-
-def alone():
-    return dist.new_subgroups(1)[0]
 
 
 @stages

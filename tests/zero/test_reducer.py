@@ -9,7 +9,7 @@ import torch.distributed as dist
 from ranks import on_ranks
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from zero.twins import ADAMW, SGD, Net, Twins, batch, layouts, stages
+from zero.twins import ADAMW, SGD, Net, Twins, alone, batch, layouts, stages
 
 import tightfit
 
@@ -241,7 +241,7 @@ def test_two_optimizers_share_a_model(stage):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 @on_ranks(2)
 def test_a_model_compiles_while_it_holds_gradients(dtype, stage):
-    for group in (None, dist.new_subgroups(1)[0]):
+    for group in (None, alone()):
         results = []
         for compiled in (False, True):
             torch.compiler.reset()

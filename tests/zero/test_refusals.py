@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from ranks import on_ranks
 from torch import nn, optim
-from zero.twins import ADAMW, SGD, Net, Twins, stages
+from zero.twins import ADAMW, SGD, Net, Twins, alone, stages
 
 import tightfit
 
@@ -142,7 +142,7 @@ def test_added_groups_that_differ_or_are_faulty_on_one_rank():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 @on_ranks(2)
 def test_a_sparse_gradient_on_one_rank(dtype, stage):
-    for group, sparse in [(None, dist.get_rank() == 1), (dist.new_subgroups(1)[0], True)]:
+    for group, sparse in [(None, dist.get_rank() == 1), (alone(), True)]:
         model = nn.Sequential(nn.Embedding(9, 4, sparse=sparse), nn.Linear(4, 2)).to(dtype)
         optimizer = tightfit.shard(SGD(model.parameters()), model, stage=stage, group=group)
         before = copy.deepcopy(model.state_dict())

@@ -1,12 +1,13 @@
 """A sharded run beside its oracle: plain PyTorch in one process, on the batches of all ranks."""
 
 import copy
-from functools import partial
+from functools import cache, partial
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
 
 import tightfit
 
@@ -16,6 +17,18 @@ ADAMW = partial(torch.optim.AdamW, lr=0.01, weight_decay=0.1)
 
 stages = pytest.mark.parametrize("stage", [1, 2])
 layouts = pytest.mark.parametrize("layout", ["whole", "slices"])
+
+
+@cache
+def mesh_of(shape):
+    """Process groups are slow to make, and their threads stay."""
+    return init_device_mesh("cpu", shape)
+
+
+@cache
+def alone():
+    """Return a group of only this rank."""
+    return dist.new_subgroups(1)[0]
 
 
 def batch(seed, *shape):
