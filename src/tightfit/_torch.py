@@ -50,6 +50,12 @@ SETTERS = {
 ASSERTIONS = {"_assert", "_assert_async", "_assert_scalar", "_assert_tensor_metadata", "_check"}
 # They update running statistics without saying so in their schemas.
 BATCH_NORMS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"}
+_INDUCTOR_SETTINGS = {
+    "fallback_random": True,  # eager's draws, which a replay can repeat whatever its variant
+    "graph_partition": False,
+    "reorder_for_locality": False,  # it would undo the order of recomputation
+    "comprehensive_padding": False,
+}
 _ATTENTION_KERNELS = ("flash", "mem_efficient", "math", "cudnn")
 
 
@@ -154,6 +160,10 @@ def evaluate(expression: Any, values: Mapping[Any, Any]) -> Any:
     return sympy_interp(PythonReferenceAnalysis, dict(values), expression)
 
 
+def hint(size: Any) -> int:
+    return size if isinstance(size, int) else size.node.hint
+
+
 def symbolic_sizes(hints: Sequence[int]) -> tuple[FakeTensorMode, list[Any]]:
     """A fake mode with a shape environment of its own, and a size in it for each hint."""
     from torch._dynamo.source import ConstantSource
@@ -184,6 +194,39 @@ def functionalised(function: Callable[..., Any]) -> Callable[..., Any]:
     from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
 
     return dispatch_functionalize(function, FunctionalTensorMode())
+
+
+def inductor_decompositions() -> dict[Any, Any]:
+    from torch._inductor import config, decomposition
+
+    with config.patch(_INDUCTOR_SETTINGS):
+        return dict(decomposition.select_decomp_table())
+
+
+def inductor_compile(module: torch.fx.GraphModule, examples: Sequence[Any], mode: FakeTensorMode) -> Any:
+    """Compiled code that empties its list of arguments, and gives every result the strides it was traced with."""
+    from torch._guards import TracingContext, tracing
+    from torch._inductor import compile_fx, config
+    from torch._inductor.virtualized import V
+
+    output = module.graph.output_node()
+    results: Any = output.args[0]
+    output.meta["user_visible_output_idxs"] = [i for i, node in enumerate(results) if node is not None]
+    module.graph.eliminate_dead_code()
+    with config.patch(_INDUCTOR_SETTINGS), tracing(TracingContext(mode)), V.set_fake_mode(mode):
+        return compile_fx.compile_fx_inner(module, examples, is_inference=True, layout_opt=False)
+
+
+def inductor_orders_draws() -> bool:
+    from torch._inductor.fx_passes import post_grad
+
+    return hasattr(post_grad, "_chain_random_ops_for_ordering")
+
+
+def extern_kernels() -> Any:
+    from torch._inductor import select_algorithm
+
+    return select_algorithm.extern_kernels
 
 
 @contextlib.contextmanager

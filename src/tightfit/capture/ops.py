@@ -1,7 +1,7 @@
 """A captured graph as a list of operations, each with what is known about its effects."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -47,6 +47,20 @@ class Spec:
     def empty(self, sizes: Mapping[Expr, Any]) -> Tensor:
         spec = self.map(lambda expression: _torch.evaluate(expression, sizes))
         return torch.empty_strided(spec.shape, spec.stride, dtype=self.dtype, device=self.device)
+
+
+def same_layout(shape: Sequence[int], stride: Sequence[int], other: Sequence[int]) -> bool:
+    return stride == other or all(n < 2 or a == b for n, a, b in zip(shape, stride, other, strict=True))
+
+
+def with_strides(tensor: Tensor, spec: Spec, sizes: Mapping[Expr, Any]) -> Tensor:
+    """While tracing: `tensor`, or a copy of it if its strides are not those of `spec`."""
+    hints = {symbol: _torch.hint(size) for symbol, size in sizes.items()}
+    wanted = spec.map(lambda expression: _torch.evaluate(expression, hints))
+    if same_layout(wanted.shape, wanted.stride, tuple(map(_torch.hint, tensor.stride()))):
+        return tensor
+    with torch.enable_grad():
+        return spec.empty(sizes).copy_(tensor)
 
 
 @dataclass(frozen=True)

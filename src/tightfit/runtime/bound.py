@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import cached_property
 
-from tightfit.capture.ops import Expr
+from tightfit.capture.ops import Expr, same_layout
 from tightfit.capture.programs import Program, Site
 from tightfit.planner.chain import Call, Chain, Group, Offload, Option, Value, fastest_option
 from tightfit.planner.simulate import simulate
@@ -68,6 +68,8 @@ class Bound:
         }
         self.freed = self._freed_inputs()
         self.device = next((m.device for m in self.menus if m.device.type != "cpu"), self.menus[0].device)
+        # A replay must then give the very same bits, so each call keeps to the variant that it first ran.
+        self.delicate = any(menu.traits.delicate for menu in self.menus)
         self.marked = any(site.marked for site in self.sites)
 
     def _both(self) -> list[tuple[Site, Menu]]:
@@ -150,6 +152,7 @@ class Bound:
                     backward[index],
                     replayable,
                     index > 0,
+                    self.delicate,
                 )
             )
             copies = menu.updated_bytes
@@ -189,6 +192,7 @@ class Bound:
         groups: list[Group] = []
         for index, option in enumerate(self._fastest):
             span = index <= last_mark and self._replayable(index)
+            option = 0 if span and self.delicate else option
             if span and groups and groups[-1].span and not self.sites[index - 1].marked:
                 groups[-1] = replace(groups[-1], options=(*groups[-1].options, option))
             else:
@@ -208,7 +212,3 @@ class Bound:
             return tuple(variant.option(()) for variant in menu.variants)
 
         return [fastest_option(Call("", options(menu))) for menu in self.menus]
-
-
-def same_layout(shape: tuple[int, ...], stride: tuple[int, ...], other: tuple[int, ...]) -> bool:
-    return stride == other or all(n < 2 or a == b for n, a, b in zip(shape, stride, other, strict=True))

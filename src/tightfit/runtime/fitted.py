@@ -2,6 +2,7 @@
 
 import contextvars
 import functools
+import gc
 import logging
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -88,6 +89,9 @@ class Fitted:
         marks.record_marks()
         find_optimizers()
         backend = functools.partial(_backend, weakref.ref(self))
+        # A library's one-time notice between the head and the loss would keep the logits whole.
+        once = {method for name, method in vars(logging.Logger).items() if name.endswith("_once")}
+        quiet = once if self.options.outputs else set()
         return _torch.Dynamo(
             _own_copy(_step),
             lambda module, examples: backend(module, examples),
@@ -97,6 +101,7 @@ class Fitted:
             allow_unspec_int_on_nn_module=True,
             capture_scalar_outputs=False,
             capture_dynamic_output_shape_ops=False,
+            ignore_logging_functions=_torch.dynamo_setting("ignore_logging_functions") | quiet,
             recompile_limit=_RECAPTURES,
             accumulated_recompile_limit=1 << 30,
         )
@@ -141,10 +146,12 @@ class Fitted:
         """With `written` it is a trial, which adds each tensor that it changes, and the old value, to that list."""
         self._dynamo = self._dynamo or self._capture()
         scope = Scope(self, self.find_device(args, kwargs), _tensors_in(args, kwargs), written)
-        token = _scope.set(scope)
+        token, built = _scope.set(scope), self._built()
         try:
             with Tracker(scope):
                 result = self._captured(args, kwargs)
+            if self._built() != built:
+                gc.collect()  # tracing leaves cycles that hold this step's frames, and so its tensors
             scope.finish(result)
         except BaseException:
             scope.abandon()
@@ -152,6 +159,9 @@ class Fitted:
         finally:
             _scope.reset(token)
         return result, scope
+
+    def _built(self) -> tuple[int, ...]:
+        return len(self.graphs), len(self.regions), self.scheduler.library.compiles, self.scheduler.builds
 
     def note_region(self, where: str, why: str) -> None:
         if where not in self.regions and len(self.regions) < _MOST_REGIONS:

@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from tightfit import _torch
-from tightfit.capture.ops import Spec
+from tightfit.capture.ops import Spec, same_layout
 from tightfit.device.memory import drawing_again
-from tightfit.runtime.bound import same_layout
 from tightfit.runtime.cells import Call
 from tightfit.variants.library import Menu
 

@@ -108,9 +108,9 @@ class Run:
     def _execute(self, call: Call, group: Group, replay: bool) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
         """A span's first pass saves nothing. `replay` is its second."""
         saves = replay or not group.span
-        call.variant = self.bound.menus[call.index].variants[
-            group.options[call.index - group.start] if saves else 0
-        ]
+        if call.variant is None or not self.bound.delicate:
+            option = group.options[call.index - group.start] if saves else 0
+            call.variant = self.bound.menus[call.index].variants[option]
         with _torch.below_autograd(), _torch.without_autocast():
             outputs, updates, saved = call.variant.forward([cell.tensor for cell in call.inputs])  # type: ignore[misc]
         call.saved = saved if saves else None
@@ -193,10 +193,10 @@ class Run:
         return self._held_bytes
 
     def fixed_options(self) -> Iterator[tuple[int, int]]:
-        """Calls that cannot be replayed must keep the variant that they ran."""
+        """The calls that must keep to the variant that they ran."""
         for index, (menu, ref) in enumerate(zip(self.bound.menus, self._calls, strict=False)):
             call = ref()
-            if not menu.traits.replayable and call is not None and call.variant is not None:
+            if (self.bound.delicate or not menu.traits.replayable) and call and call.variant is not None:
                 yield self.first + index, menu.variants.index(call.variant)
 
     def adopt(self, groups: Sequence[Group], pinned: Collection[int]) -> None:

@@ -43,7 +43,7 @@ class Terms:
 class Scheduler:
     def __init__(self, library: Library) -> None:
         self.library = library
-        self.plans = 0
+        self.plans = self.builds = 0
         self._bounds: Recent[tuple[Program, tuple[int, ...]], Bound] = Recent(_SIZES)
         self._records: Recent[tuple[Program, tuple[int, ...]], Record] = Recent(_SIZES)
         self._latest: Recent[Program, Record] = Recent(_PLANNERS)
@@ -99,11 +99,17 @@ class Scheduler:
             # A variant's true cost is known only once it is compiled, and may change the answer.
             for variant in waiting.values():
                 variant.prepare()
+            self.builds += 1
             self._planners.clear()
 
 
 def _variants(script: Script, schedule: Schedule) -> Iterator[Variant]:
+    fixed = dict(script.fixed)
     for first, bound in script.visits():
         if not all(variant.is_ready for menu in set(bound.menus) for variant in menu.variants):
             for group in part_of(schedule, first, bound):
-                yield from (bound.menus[i].variants[o] for i, o in enumerate(group.options, group.start))
+                yield from (
+                    bound.menus[i].variants[o]
+                    for i, o in enumerate(group.options, group.start)
+                    if first + i not in fixed
+                )

@@ -5,6 +5,7 @@ checks at each graph that it still may. One that has nothing to go by keeps litt
 way backward begins by planning for the step as it really went, and replays what that plan wants.
 """
 
+import gc
 import itertools
 import weakref
 from collections.abc import Sequence
@@ -15,6 +16,7 @@ from torch import Tensor
 
 from tightfit import _torch
 from tightfit.planner.chain import Group
+from tightfit.planner.plan import BudgetError
 from tightfit.runtime.bound import Bound
 from tightfit.runtime.cells import Cell
 from tightfit.runtime.governor import Governor
@@ -161,7 +163,11 @@ class Scope:
 
     def backward_reaches(self, run: Run | None) -> None:
         if self._pass_id != _torch.backward_pass_id():
-            self._begin_backward()
+            try:
+                self._begin_backward()
+            except BudgetError:
+                gc.collect()  # the caller's garbage may be all that holds the outputs
+                self._begin_backward()
         if run is not None and run.entry != self._reached:
             self._reached = run.entry
             for later in self.runs() if not self.keeps_caches else ():

@@ -94,7 +94,10 @@ class Script:
             own = next(remaining) if isinstance(entry, Visit) else [Group(0, (0,))]
             schedule += [replace(group, start=first + group.start) for group in own]
         fixed = dict(self.fixed)
-        return tuple(replace(group, options=(0,)) if group.start in fixed else group for group in schedule)
+        return tuple(
+            replace(g, options=tuple(0 if i in fixed else o for i, o in enumerate(g.options, g.start)))
+            for g in schedule
+        )
 
 
 def part_of(schedule: Schedule, first: int, bound: Bound) -> list[Group]:

@@ -1,9 +1,87 @@
-"""The Inductor engine."""
+"""The Inductor engine: a graph is compiled when a plan first wants it, for as many sizes as its code holds for."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from tightfit import _torch
+from tightfit.capture.ops import Expr, Spec, with_strides
+from tightfit.variants.rehearsal import rehearse
+from tightfit.variants.usage import Boxed, Usage
+
+_log = logging.getLogger("tightfit")
 
 
-def decompositions() -> dict:
-    raise NotImplementedError
+@dataclass(frozen=True)
+class _Build:
+    holds_for: Callable[[Sequence[int]], bool]
+    compiled: Any
 
 
 class InductorGraph:
-    pass
+    def __init__(self, module: fx.GraphModule, symbols: Sequence[Expr]) -> None:
+        self._module, self._symbols = module, symbols
+        self._arguments = module.graph.find_nodes(op="placeholder")
+        self._used = [i for i, node in enumerate(self._arguments) if node.users or i < len(symbols)]
+        self._builds: list[_Build] = []
+        self._latest: tuple[tuple[int, ...], Boxed] | None = None
+
+    def _find(self, sizes: tuple[int, ...]) -> _Build | None:
+        return next((build for build in self._builds if build.holds_for(sizes)), None)
+
+    def is_ready(self, sizes: tuple[int, ...]) -> bool:
+        return self._find(sizes) is not None
+
+    def function(self, sizes: tuple[int, ...]) -> Boxed:
+        if self._latest is None or self._latest[0] != sizes:
+            compiled, used = (self._find(sizes) or self._build(sizes)).compiled, self._used
+
+            def run(box: list[Any]) -> Sequence[Any]:
+                arguments = [box[position] for position in used]
+                box.clear()
+                return compiled(arguments)
+
+            self._latest = sizes, run
+        return self._latest[1]
+
+    def _examples(self, sizes: Sequence[Any]) -> list[Any]:
+        values = dict(zip(self._symbols, sizes, strict=True))
+        tensors = (self._arguments[position].meta["val"] for position in self._used[len(sizes) :])
+        return [*sizes, *(Spec.of(tensor).empty(values) for tensor in tensors)]
+
+    def _build(self, hints: tuple[int, ...]) -> _Build:
+        """Compiling adds assumptions about sizes, so each build has a shape environment of its own."""
+        _log.info("compiling a graph of %d operators", len(self._module.graph.nodes))
+        mode, sizes = _torch.symbolic_sizes(hints)
+
+        def run(*used: Any) -> list[Any]:
+            given = dict(zip(self._used, used, strict=True))
+            results = self._module(*(given.get(position) for position in range(len(self._arguments))))
+            values = dict(zip(self._symbols, used, strict=False))
+            nodes: Any = self._module.graph.output_node().args[0]
+            pairs = zip(results, nodes, strict=True)
+            return [
+                None if t is None else with_strides(t, Spec.of(node.meta["val"]), values) for t, node in pairs
+            ]
+
+        with _torch.untouched_by_caller(), torch.no_grad():
+            with mode, _torch.python_dispatcher():
+                examples, pure = self._examples(sizes), _torch.functionalised(run)
+                module = make_fx(lambda *used: pure(*used), _torch.inductor_decompositions())(*examples)
+            compiled = _torch.inductor_compile(module, examples, mode)
+        self._builds.append(_Build(_torch.assumptions(mode, sizes), compiled))
+        return self._builds[-1]
+
+    def usage(self, sizes: tuple[int, ...]) -> Usage:
+        compiled = (self._find(sizes) or self._build(sizes)).compiled
+        with _torch.untouched_by_caller(), _torch.FakeTensorMode(allow_non_fake_inputs=True):
+            found = rehearse(compiled.source_code, compiled.constants or {}, self._examples(sizes))
+        nbytes, last_steps = [0] * len(self._arguments), [-1] * len(self._arguments)
+        for index, position in enumerate(self._used):
+            nbytes[position], last_steps[position] = found.argument_bytes[index], found.last_steps[index]
+        return Usage(found.made_bytes, nbytes, last_steps)

@@ -11,9 +11,10 @@ from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
 
 from tightfit import _torch
-from tightfit.capture.ops import Expr, Spec
+from tightfit.capture.ops import Expr, with_strides
 from tightfit.capture.segment import Segment, sizes_by_symbol
-from tightfit.variants.nodes import ancestors, is_random, storages, tensors, written_by
+from tightfit.variants.draws import bernoulli_like
+from tightfit.variants.nodes import ancestors, is_random, makes_a_choice, storages, tensors, written_by
 
 _OWN_NAMESPACES = ("aten", "prims")
 
@@ -36,6 +37,8 @@ class Traits:
     random: bool
     replayable: bool
     twice_differentiable: bool
+    # Compiled variants round differently, and here that could change a choice or the order of draws.
+    delicate: bool
 
 
 @dataclass(frozen=True)
@@ -79,6 +82,13 @@ def trace(segment: Segment, hints: Sequence[int], decompositions: Mapping[Any, A
         raise Untraceable(f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}") from error
 
 
+def _is_delicate(forward: Sequence[fx.Node]) -> bool:
+    if sum(map(is_random, forward)) > 1 and not _torch.inductor_orders_draws():
+        return True
+    # Where max-pooling is tied, either choice gives the same output.
+    return any(makes_a_choice(node) and "pool" not in _torch.operator_name(node.target) for node in forward)
+
+
 def _traced_so_far() -> int:
     mode = get_proxy_mode()
     assert mode is not None
@@ -120,10 +130,10 @@ class _Tracer:
     def step(self, *flat: Any) -> list[Tensor]:
         count, stop = len(self.sizes), len(self.sizes) + len(self.segment.inputs)
         sizes, inputs, tangents = flat[:count], flat[count:stop], flat[stop:]
-        outputs = [
-            self.conform(output, spec, sizes)
-            for output, spec in zip(self.segment.run(sizes, inputs), self.segment.outputs, strict=True)
-        ]
+        outputs = self.conform(self.segment.run(sizes, inputs), sizes)
+        for output, spec in zip(outputs, self.segment.outputs, strict=True):
+            if (output.requires_grad, output.dtype) != (spec.requires_grad, spec.dtype):
+                raise Untraceable("tracing it again gave another result")
         self.bumped = {index for index, tensor in enumerate(inputs) if _torch.version(tensor)}
         self.boundary = _traced_so_far()
         wanted = [index for index, tensor in enumerate(inputs) if tensor.requires_grad]
@@ -141,17 +151,10 @@ class _Tracer:
         self.reached = tuple(gradients)
         return [*outputs, *gradients.values()]
 
-    def conform(self, output: Tensor, spec: Spec, sizes: Sequence[Any]) -> Tensor:
-        """Later segments were traced for the strides in `spec`, which a rewritten graph may not give."""
-        if output.requires_grad != spec.requires_grad or output.dtype != spec.dtype:
-            raise Untraceable("tracing it again gave another result")
-        wanted = spec.map(lambda size: _torch.evaluate(size, sizes_by_symbol(self.hints)))
-        values = dict(zip(self.symbols, self.hints, strict=True))
-        actual = Spec.of(output).map(lambda size: _torch.evaluate(size, values))
-        if all(n < 2 or a == b for n, a, b in zip(wanted.shape, wanted.stride, actual.stride, strict=True)):
-            return output
-        with torch.enable_grad():
-            return spec.empty(sizes_by_symbol(sizes)).copy_(output)
+    def conform(self, outputs: Sequence[Tensor], sizes: Sequence[Any]) -> list[Tensor]:
+        """Later segments were traced for certain strides, which a rewritten graph may not give."""
+        symbols = sizes_by_symbol(sizes)
+        return [with_strides(t, spec, symbols) for t, spec in zip(outputs, self.segment.outputs, strict=True)]
 
     def run(self, decompositions: Mapping[Any, Any] | None) -> Joint:
         module = self.trace_eagerly(python_dispatcher=bool(self.sizes) or decompositions is not None)
@@ -181,6 +184,7 @@ class _Tracer:
             all(operator.namespace in _OWN_NAMESPACES for operator in operators),
             # Dynamo records a custom function's backward as it runs without a graph.
             not any(_torch.operator_name(i.target) == "autograd_function_apply" for i in self.segment.code),
+            decompositions is not None and _is_delicate(nodes[: self.boundary]),
         )
         if any(written) or decompositions is not None:
             module = self.functionalise(module, updated, decompositions)
@@ -211,18 +215,22 @@ class _Tracer:
         self, module: fx.GraphModule, updated: Sequence[int], decompositions: Mapping[Any, Any] | None
     ) -> fx.GraphModule:
         interpreter = _Marking(module, self.boundary)
+        table = dict(decompositions or {})
+        if not module.graph.find_nodes(op="call_function", target=torch.ops.aten.bernoulli.p):
+            table[torch.ops.aten.bernoulli.p] = lambda like, p, generator=None: bernoulli_like(like, p)
         positions = [len(self.sizes) + index for index in updated]
         given = len(self.segment.outputs)
 
         def pure(*flat: Any) -> list[Tensor]:
             values = [value.clone() if index in positions else value for index, value in enumerate(flat)]
             results = interpreter.run(*values)
-            return [*results[:given], *(values[index] for index in positions), *results[given:]]
+            outputs = self.conform(results[:given], flat[: len(self.sizes)])
+            return [*outputs, *(values[index] for index in positions), *results[given:]]
 
         with self.mode, _torch.python_dispatcher(), torch.no_grad():
             sizes, inputs, tangents = self.arguments(differentiable=False)
             function = _torch.functionalised(pure)
-            traced = make_fx(lambda *flat: function(*flat), decompositions)(*sizes, *inputs, *tangents)
+            traced = make_fx(lambda *flat: function(*flat), table)(*sizes, *inputs, *tangents)
         self.boundary = interpreter.boundary
         return traced
 

@@ -9,8 +9,8 @@ from tightfit import _torch
 from tightfit.capture.ops import Spec
 from tightfit.capture.segment import Segment
 from tightfit.device.rates import nominal_rates, rates_of
-from tightfit.variants import inductor
 from tightfit.variants.aten import AtenGraph
+from tightfit.variants.inductor import InductorGraph
 from tightfit.variants.joint import Traits, trace
 from tightfit.variants.nodes import storages
 from tightfit.variants.partition import save_sets
@@ -69,8 +69,8 @@ class Library:
             if partitions[0].joint.holds_for(sizes):
                 return partitions
         fused = device.type == "cuda" if self._compile is None else self._compile
-        engine: Engine = inductor.InductorGraph if fused else AtenGraph
-        joint = trace(segment, sizes, inductor.decompositions() if fused else None)
+        engine: Engine = InductorGraph if fused else AtenGraph
+        joint = trace(segment, sizes, _torch.inductor_decompositions() if fused else None)
         sets = save_sets(joint, nominal_rates(device), fused)
         names = ["recompute", *["recompute some"] * (len(sets) - 2), "keep"][-len(sets) :]
         traces.append(

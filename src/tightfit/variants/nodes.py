@@ -51,6 +51,18 @@ def is_random(node: fx.Node) -> bool:
     return True
 
 
+def makes_a_choice(node: fx.Node) -> bool:
+    """It turns rounded numbers into indices, truth values or whole numbers."""
+    name = _torch.operator_name(node.target)
+    if not isinstance(node.target, _torch.OpOverload) or is_random(node) or "attention" in name:
+        return False
+    if name.endswith("_like") or name.startswith("new_") or "batch_norm" in name:
+        return False
+    from_floats = any(t.is_floating_point() for read in node.all_input_nodes for t in tensors(read))
+    discrete = any(not (t.is_floating_point() or t.is_complex()) for t in tensors(node))
+    return from_floats and (discrete or name in ("round", "floor", "ceil", "trunc", "sign"))
+
+
 def is_pointwise(node: fx.Node) -> bool:
     return torch.Tag.pointwise in getattr(node.target, "tags", ())
 

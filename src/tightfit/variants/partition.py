@@ -17,7 +17,7 @@ from tightfit import _torch
 from tightfit.capture.ops import Expr
 from tightfit.device.rates import Rates
 from tightfit.variants.joint import Joint
-from tightfit.variants.nodes import ancestors, is_part, is_random, is_view, storages, tensors
+from tightfit.variants.nodes import ancestors, is_part, is_random, is_view, makes_a_choice, storages
 from tightfit.variants.work import work_of
 
 _MOST_SETS = 6
@@ -54,13 +54,8 @@ def save_sets(joint: Joint, rates: Rates, fused: bool) -> list[list[fx.Node]]:
 
 
 def _runs_once(node: fx.Node) -> bool:
-    if is_random(node) or getattr(node.target, "namespace", "aten") not in ("aten", "prims"):
-        return True
-    if not isinstance(node.target, _torch.OpOverload):
-        return False
-    from_floats = any(t.is_floating_point() for read in node.all_input_nodes for t in tensors(read))
-    chooses = any(not (t.is_floating_point() or t.is_complex()) for t in tensors(node))
-    return from_floats and chooses and "attention" not in _torch.operator_name(node.target)
+    foreign = getattr(node.target, "namespace", "aten") not in ("aten", "prims")
+    return foreign or is_random(node) or makes_a_choice(node)
 
 
 class _Network:
