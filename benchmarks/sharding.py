@@ -1,16 +1,15 @@
-"""Time a step of `tightfit.shard` beside DDP, ZeroRedundancyOptimizer and FSDP2, or weigh its memory.
+"""Time a step of `tightfit.shard` beside DDP, ZeroRedundancyOptimizer and FSDP2, then weigh its memory.
 
-    torchrun --standalone --nproc-per-node 2 benchmarks/sharding.py
-    MALLOC_MMAP_THRESHOLD_=65536 torchrun --standalone --nproc-per-node 2 benchmarks/sharding.py --memory
+    python benchmarks/sharding.py
 
 Contenders take turns, one step each, so that a noisy machine slows them all alike. They train on the same
 batches, and the run fails unless they end with the same loss.
 """
 
 import argparse
-import gc
 import os
 import statistics
+import subprocess
 import sys
 import time
 from functools import partial
@@ -29,14 +28,7 @@ import tightfit
 sys.path.insert(0, str(Path(__file__).parents[1] / "tools"))
 from peak import peak_growth
 
-CONFIG = LlamaConfig(
-    vocab_size=8192,
-    hidden_size=512,
-    intermediate_size=1536,
-    num_hidden_layers=6,
-    num_attention_heads=8,
-    use_cache=False,
-)
+VOCABULARY = 8192
 BATCH = (2, 64)
 
 
@@ -44,8 +36,9 @@ def ddp(model):
     return DistributedDataParallel(model), torch.optim.AdamW(model.parameters())
 
 
-def zero_redundancy(model):
-    return DistributedDataParallel(model), ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW)
+def zero_redundancy(model, **options):
+    optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW)
+    return DistributedDataParallel(model, **options), optimizer
 
 
 def fsdp2(model):
@@ -63,6 +56,7 @@ PEER = "DDP with ZeroRedundancyOptimizer"
 CONTENDERS = {
     "DDP": ddp,
     PEER: zero_redundancy,
+    "the same, gradient_as_bucket_view=True": partial(zero_redundancy, gradient_as_bucket_view=True),
     "FSDP2": fsdp2,
     "shard": sharded,
     'shard, layout="whole"': partial(sharded, layout="whole"),
@@ -70,14 +64,22 @@ CONTENDERS = {
 }
 
 
-def build(device):
+def build(device, layers=6):
+    config = LlamaConfig(
+        vocab_size=VOCABULARY,
+        hidden_size=512,
+        intermediate_size=1536,
+        num_hidden_layers=layers,
+        num_attention_heads=8,
+        use_cache=False,
+    )
     torch.manual_seed(0)
-    return LlamaForCausalLM(CONFIG).to(device)
+    return LlamaForCausalLM(config).to(device)
 
 
 def train(model, optimizer, step, device):
     generator = torch.Generator().manual_seed(step * dist.get_world_size() + dist.get_rank())
-    tokens = torch.randint(CONFIG.vocab_size, BATCH, generator=generator).to(device)
+    tokens = torch.randint(VOCABULARY, BATCH, generator=generator).to(device)
     loss = model(input_ids=tokens, labels=tokens).loss
     loss.backward()
     optimizer.step()
@@ -116,37 +118,58 @@ def time_steps(rounds, device, warm_up=2):
 
 
 def weigh(device):
-    def three_steps(wrap, model):
+    def run(wrap, model, steps):
         trainer = wrap(model)
-        for step in range(3):
+        for step in range(steps):
             train(*trainer, step, device)
+        return trainer[1]
 
     yield "| | Peak above the weights, MiB a rank |\n|---|--:|"
     for name, wrap in CONTENDERS.items():
-        three_steps(wrap, build(device))  # so that imports and thread pools are not counted
-        gc.collect()
-        peak = peak_growth(partial(three_steps, wrap, build(device)), device.type)
+        run(wrap, build(device, layers=1), steps=1)  # so that imports and thread pools are not counted
+        peak = peak_growth(partial(run, wrap, build(device), steps=3), device.type)
         yield f"| {name} | {worst_rank(peak, device) / 2**20:.0f} |"
+    memory = run(sharded, build(device), steps=1).memory()
+    fraction = worst_rank(memory.state / (2 * memory.parameters), device)
+    yield f"\nThe fullest rank of shard holds {fraction:.3%} of AdamW's two moments."
+
+
+def measure(arguments):
+    if arguments.device == "cuda":
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    device = torch.device(arguments.device)
+    dist.init_process_group(dist.get_default_backend_for_device(device))
+    lines = list(weigh(device) if arguments.only == "memory" else time_steps(arguments.rounds, device))
+    if dist.get_rank() == 0:
+        millions = build("meta").num_parameters() / 1e6
+        ranks = f"{dist.get_world_size()} {dist.get_backend()} ranks"
+        print(f"{millions:.0f}M parameters, {ranks}, torch {torch.__version__}\n", *lines, "", sep="\n")
+    dist.destroy_process_group()
+
+
+def launch(arguments):
+    torchrun = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        f"--nproc-per-node={arguments.ranks}",
+    ]
+    # The witness's allocator setting is slow, so time and memory each get processes of their own.
+    for part, settings in {"time": {}, "memory": {"MALLOC_MMAP_THRESHOLD_": "65536"}}.items():
+        if arguments.only in (None, part):
+            options = [f"--only={part}", f"--device={arguments.device}", f"--rounds={arguments.rounds}"]
+            env = {"OMP_NUM_THREADS": "1", **os.environ, **settings}
+            subprocess.run([*torchrun, __file__, *options], env=env, check=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--rounds", type=int, default=24, help="timed steps of each contender")
-    parser.add_argument("--memory", action="store_true", help="measure peak memory instead of time")
-    arguments = parser.parse_args()
-    if "RANK" not in os.environ:
-        parser.error("start it with torchrun --standalone --nproc-per-node 2")
-    if arguments.device == "cuda":
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    device = torch.device(arguments.device)
-    dist.init_process_group(dist.get_default_backend_for_device(device))
-    lines = list(weigh(device) if arguments.memory else time_steps(arguments.rounds, device))
-    if dist.get_rank() == 0:
-        millions = build("meta").num_parameters() / 1e6
-        print(f"{millions:.0f}M parameters, {dist.get_world_size()} {dist.get_backend()} ranks\n")
-        print("\n".join(lines))
-    dist.destroy_process_group()
+    parser.add_argument("--ranks", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=21, help="timed steps of each contender")
+    parser.add_argument("--only", choices=["time", "memory"])
+    (measure if "RANK" in os.environ else launch)(parser.parse_args())
 
 
 if __name__ == "__main__":
