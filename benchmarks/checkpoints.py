@@ -138,6 +138,9 @@ def speed(folder, options):
     for turn in range(options.rounds):
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
             save, load = CONTENDERS[name]
+            # Untimed. A virtual machine may take seconds to find fresh memory for the page cache, and that
+            # would fall on whoever follows a contender that used little of it.
+            save(emptied(folder), state)
             times[name, "save"].append(seconds(save, emptied(folder), state))
             evict(folder)
             for cache in ("cold", "warm"):

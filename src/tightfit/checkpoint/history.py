@@ -87,7 +87,8 @@ def _id_if_whole(entry: _Entry) -> list[str]:
         for fault in size_faults(entry.folder, manifest.files, sizes):
             raise CheckpointError(fault)
     except CheckpointError as error:
-        warnings.warn(f"prune leaves {entry.folder} alone and does not count it: {error}", stacklevel=3)
+        if MANIFEST in entry.folder.sizes():  # otherwise a rank that saw a newer commit has pruned it
+            warnings.warn(f"prune leaves {entry.folder} alone and does not count it: {error}", stacklevel=3)
         return []
     return [manifest.id]
 
