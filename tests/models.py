@@ -22,26 +22,25 @@ def tokens(batch=2, length=12, seed=0, vocabulary=97):
     return torch.randint(1, vocabulary, (batch, length), generator=torch.Generator().manual_seed(seed))
 
 
-def dtype_of(model):
-    return next(model.parameters()).dtype
+def like(model):
+    """`tensor.to(like(model))` has the model's type and device."""
+    return next(model.parameters())
 
 
 def language_loss(model, seed):
-    ids = tokens(seed=seed)
+    ids = tokens(seed=seed).to(like(model).device)
     mask = torch.ones_like(ids)
     mask[0, 9:] = seed % 2  # every other batch is padded
     return model(input_ids=ids, attention_mask=mask, labels=ids).loss
 
 
 def image_loss(model, seed):
-    pixels = random(4, 3, 32, 32, seed=seed, dtype=dtype_of(model))
-    return model(pixel_values=pixels, labels=torch.tensor([0, 1, 1, 0])).loss
+    pixels = random(4, 3, 32, 32, seed=seed).to(like(model))
+    return model(pixel_values=pixels, labels=torch.tensor([0, 1, 1, 0], device=pixels.device)).loss
 
 
 def squared(*shape):
-    return lambda model, seed: (
-        model(random(*shape, seed=seed, dtype=dtype_of(model))).float().sin().square().mean()
-    )
+    return lambda model, seed: model(random(*shape, seed=seed).to(like(model))).float().sin().square().mean()
 
 
 def llama(layers=3, **changes):
@@ -138,3 +137,32 @@ def mlp(depth=6, width=16, dropout=0.2):
 
 
 FAMILIES = [llama, lora, gpt2, bert, t5, mixtral, vit, resnet, encoder, unet, mlp]
+
+
+class Net(nn.Module):
+    """A few linear layers, with whatever `forward(self, ...)` a test gives it."""
+
+    def __init__(self, forward, depth=4, width=16, **members):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layers = nn.ModuleList(nn.Linear(width, width) for _ in range(depth))
+        self.function = forward
+        for name, member in members.items():
+            is_buffer = isinstance(member, torch.Tensor) and not isinstance(member, nn.Parameter)
+            self.register_buffer(name, member) if is_buffer else setattr(self, name, member)
+
+    def through(self, x, start=0, stop=None):
+        for layer in self.layers[start:stop]:
+            x = layer(x).tanh()
+        return x
+
+    def forward(self, *args):
+        return self.function(self, *args)
+
+
+def plain_net(**options):
+    return Net(lambda net, x: net.through(x), **options)
+
+
+def rows(count=256, seed=0):
+    return random(count, 16, seed=seed)

@@ -1,10 +1,12 @@
 """The oracle: a fitted model beside a copy that plain PyTorch runs."""
 
 import copy
+import dataclasses
 
 import torch
 
 import tightfit
+from tightfit.runtime.room import Budget
 
 
 def relative_error(actual, expected):
@@ -61,3 +63,17 @@ def step_of(loss_of, seed=0):
         return loss
 
     return step
+
+
+def actions(model):
+    return {segment.action for segment in tightfit.plan_of(model).segments}
+
+
+def eager_reasons(model):
+    return " ".join(region.why for region in tightfit.stats_of(model).eager_regions)
+
+
+def rebudget(model, budget):
+    """Another budget for the same captured graphs, which saves the tests from tracing them again."""
+    state = tightfit.api._state(model, "rebudget")
+    state.options = dataclasses.replace(state.options, budget=Budget.parse(budget))

@@ -28,6 +28,26 @@ def changed(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def _inlined(body: fx.GraphModule, *args: Any) -> Any:
+    return body(*args)
+
+
+def drop_checkpoints(module: fx.GraphModule) -> None:
+    """Take the model's own `torch.utils.checkpoint` calls out, and leave what they wrap to the planner.
+
+    They must not stay even in a graph that runs eagerly: there they would draw dropout masks anew.
+    """
+    for each in module.modules():
+        if isinstance(each, fx.GraphModule):
+            for node in each.graph.nodes:
+                if (
+                    node.op == "call_function"
+                    and _torch.operator_name(node.target) == "tag_activation_checkpoint"
+                ):
+                    node.target, node.kwargs = _inlined, {}
+                    each.recompile()
+
+
 def read(module: fx.GraphModule, examples: Sequence[Any]) -> Graph:
     placeholders = module.graph.find_nodes(op="placeholder")
     values = [node.meta.get("example_value") for node in module.graph.nodes]
@@ -95,12 +115,7 @@ class _Reader:
         for node in self.module.graph.nodes:
             if node.op == "placeholder":
                 self.read_input(node, examples[node])
-            elif node.op == "get_attr":
-                self.read_constant(node)
-            elif node.op == "call_module":
-                raise Unreadable(f"it calls the module {node.target} without tracing it")
-            elif node.op != "output":
-                self.read_call(node)
+        self.read_body(self.module)
         outputs = self.named(tuple(self.module.graph.output_node().args[0]))
         ops = without_dead(self.ops, outputs)
         return Graph(
@@ -113,6 +128,29 @@ class _Reader:
             first_mode,
             Mode.current(),
         )
+
+    def read_body(self, module: fx.GraphModule) -> None:
+        for node in module.graph.nodes:
+            if node.op == "get_attr":
+                self.read_constant(module, node)
+            elif node.op == "call_module":
+                raise Unreadable(f"it calls the module {node.target} without tracing it")
+            elif node.target is _inlined:
+                self.inline(node)
+            elif node.op.startswith("call"):
+                self.read_call(node)
+
+    def inline(self, node: fx.Node) -> None:
+        body, *given = fx.node.map_arg(node.args, self.values.__getitem__)
+        for inner, outer, value in zip(
+            body.graph.find_nodes(op="placeholder"), node.args[1:], given, strict=True
+        ):
+            self.values[inner] = value
+            if not isinstance(outer, fx.Node) or outer in self.names:
+                self.names[inner] = self.named(outer)
+        self.read_body(body)
+        self.values[node] = fx.node.map_arg(body.graph.output_node().args[0], self.values.__getitem__)
+        self.names[node] = self.named(body.graph.output_node().args[0])
 
     def named(self, structure: Any) -> Any:
         def name(item: Any) -> Any:
@@ -162,8 +200,8 @@ class _Reader:
         if isinstance(value, torch.SymInt) and op.foreign is None:
             self.names[node] = Scalar(expression_of(value))
 
-    def read_constant(self, node: fx.Node) -> None:
-        value = operator.attrgetter(str(node.target))(self.module)
+    def read_constant(self, module: fx.GraphModule, node: fx.Node) -> None:
+        value = operator.attrgetter(str(node.target))(module)
         if isinstance(value, Tensor):
             op = Op(None, Mode.current())
             self.constants[op] = value

@@ -70,6 +70,11 @@ class Bound:
         self.device = next((m.device for m in self.menus if m.device.type != "cpu"), self.menus[0].device)
         # A replay must then give the very same bits, so each call keeps to the variant that it first ran.
         self.delicate = any(menu.traits.delicate for menu in self.menus)
+        # Each call then dies in its own backward, and with the first reader of an input goes that input.
+        self.is_simple_chain = len(program.outputs) == 1 and all(len(s.outputs) == 1 for s in self.sites)
+        self.is_simple_chain &= (
+            all(menu.traits.differentiable_inputs for menu in self.menus) and not self.updated
+        )
         self.marked = any(site.marked for site in self.sites)
 
     def _both(self) -> list[tuple[Site, Menu]]:
@@ -120,7 +125,12 @@ class Bound:
         return menu.variants[0].gradient_strides[position]
 
     def calls(
-        self, first: int, pinned: Collection[int], forward_bytes: int, backward_bytes: list[int]
+        self,
+        first: int,
+        pinned: Collection[int],
+        given_up: Collection[int],
+        forward_bytes: int,
+        backward_bytes: list[int],
     ) -> list[Call]:
         """The planner's view. `pinned` families are held outside, so the bytes given here include them."""
         backward = [given + own for given, own in zip(backward_bytes, self._tangent_bytes, strict=True)]
@@ -135,6 +145,11 @@ class Bound:
                 if slot in self.family_last_reader and slot not in pinned and not self.is_transient(slot)
             }
             freed = [position for position in self.freed[index] if site.inputs[position] not in pinned]
+            freed += [
+                p
+                for p, slot in enumerate(site.inputs)
+                if slot in given_up and self.first_reader[slot] == index
+            ]
             options = []
             for variant in menu.variants:
                 option = variant.option(freed)
@@ -170,7 +185,7 @@ class Bound:
 
     @cached_property
     def least_forward_bytes(self) -> int:
-        calls = self.calls(0, (), 0, [-(1 << 60)] * len(self.sites))
+        calls = self.calls(0, (), (), 0, [-(1 << 60)] * len(self.sites))
         chain = Chain(tuple(replace(call, backward_base=-(1 << 60)) for call in calls))
         return simulate(chain, tuple(self.keeping_nothing())).peak_bytes
 

@@ -12,7 +12,7 @@ from tightfit.capture.marks import mark
 from tightfit.capture.modes import changing_modes
 from tightfit.capture.ops import Expr, Graph, Op, Scalar, call, found_in, substituted
 from tightfit.capture.programs import Program, lay_out
-from tightfit.capture.read import Unreadable, read, source_line
+from tightfit.capture.read import Unreadable, drop_checkpoints, read, source_line
 from tightfit.runtime.bound import Bound, SiteUntraceable
 from tightfit.runtime.scope import Scope, overlap
 
@@ -41,6 +41,7 @@ def _last_reads(steps: Sequence[Program | Op], kept: Sequence[Op]) -> list[list[
 
 class CapturedGraph:
     def __init__(self, fitted: "Fitted", module: fx.GraphModule, examples: Sequence[Any]) -> None:
+        drop_checkpoints(module)
         self._module = module
         self._layouts: dict[tuple[masks.Kind, ...], _Layout] = {}
         self._graph: Graph | None = None

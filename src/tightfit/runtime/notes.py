@@ -94,30 +94,39 @@ class Notes:
             forward, backward = (count * max(tensor.nbytes for tensor in outputs) for count in _LOSS_COPIES)
             self._add(Stretch("the caller's loss", self.account.nbytes + forward, backward))
 
-    def record(self, runs: Sequence[Run], caller_holds: bool) -> Record:
+    def record(self, runs: Sequence[Run], caller_holds: bool, retained: bool = False) -> Record:
         """Without `caller_holds`, it is the best case: the caller keeps nothing that was returned."""
         ours: Counter[int] = Counter()
         for tensor in {id(tensor): tensor for run in runs for tensor in run.held()}.values():
             ours[_torch.storage_id(tensor)] += 1
-        roots = {
-            _torch.storage_id(c.tensor)
-            for run in runs
-            for c in map(alive, run.roots)
-            if c and c.tensor is not None
-        }
-        holds, kept = list(self._flows.values()), set()
+        readers: dict[int, list[tuple[Run, int, int]]] = {}
+        for run in runs:
+            for slot, cell in enumerate(map(alive, run.roots)):
+                if cell is not None and cell.tensor is not None:
+                    readers.setdefault(_torch.storage_id(cell.tensor), []).append((run, slot, cell.born))
+        holds, kept, given_up = list(self._flows.values()), set(), set()
         for key, block in list(self.account.blocks.items()):
             storage = block.storage()
             outside = storage is not None and _torch.tensors_using(storage) > ours[key]
             if outside and caller_holds and (key in self._returned or not block.maybe_saved):
                 holds.append(Hold(block.nbytes, 0, _TO_THE_END))
                 kept.add(key)
-            elif key in roots or (outside and block.maybe_saved):
-                holds.append(Hold(block.nbytes, block.born, _TO_THE_END))
+            elif outside and block.maybe_saved:
+                holds.append(Hold(block.nbytes, 0 if retained else block.born, _TO_THE_END))
+            elif key in readers:
+                (run, slot, born), *others = readers[key]
+                simple = run.bound.is_simple_chain and not (others or retained)
+                holds.append(
+                    Hold(block.nbytes, born if simple else 0 if retained else block.born, _TO_THE_END)
+                )
+                if simple and ours[key] == 1:
+                    given_up.add((run.entry, slot))
         pinned = frozenset(
             (run.entry, owner) for run in runs for owner, key in run.released.items() if key in kept
         )
-        return Record(tuple(self.entries), pinned, tuple(holds), tuple(self.leaves.values()))
+        return Record(
+            tuple(self.entries), pinned, tuple(holds), tuple(self.leaves.values()), frozenset(given_up)
+        )
 
 
 def _of_a_weight(tensor: Tensor) -> bool:

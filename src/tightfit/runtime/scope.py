@@ -176,7 +176,7 @@ class Scope:
 
     def _begin_backward(self) -> None:
         runs = self.runs()
-        record = self.notes.record(runs, caller_holds=True)
+        record = self.notes.record(runs, caller_holds=True, retained=_torch.backward_keeps_graph())
         fixed = list(itertools.chain.from_iterable(run.fixed_options() for run in runs))
         verdict = self.governor.before_backward(record, fixed)
         schedule = verdict.decision.schedule

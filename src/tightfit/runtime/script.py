@@ -59,6 +59,7 @@ class Script:
 
     entries: tuple[Entry, ...]
     pinned: frozenset[tuple[int, int]]  # families that the caller holds, by entry and owner
+    given_up: frozenset[tuple[int, int]]  # inputs that only their program holds, by entry and slot
     backward_bytes: tuple[int, ...]  # for each call
     forward_bytes: int  # held throughout forward, but not in backward
     fixed: tuple[tuple[int, int], ...] = ()  # calls that are left with one of their options
@@ -68,10 +69,11 @@ class Script:
         for position, entry in enumerate(self.entries):
             backward = list(self.backward_bytes[len(calls) : len(calls) + length(entry)])
             if isinstance(entry, Visit):
-                pinned = {owner for at, owner in self.pinned if at == position}
-                calls += entry.bound.calls(
-                    len(calls), pinned, self.forward_bytes + entry.base_bytes, backward
+                pinned, given_up = (
+                    {s for at, s in found if at == position} for found in (self.pinned, self.given_up)
                 )
+                forward = self.forward_bytes + entry.base_bytes
+                calls += entry.bound.calls(len(calls), pinned, given_up, forward, backward)
             else:
                 option = Option("eager", 0, 0, 0, entry.forward_bytes, entry.backward_bytes)
                 calls.append(Call(entry.name, (option,), (), self.forward_bytes, backward[0], False, False))
@@ -114,6 +116,7 @@ class Record:
     pinned: frozenset[tuple[int, int]]
     holds: tuple[Hold, ...]
     leaves: tuple[Leaf, ...]
+    given_up: frozenset[tuple[int, int]] = frozenset()
     drift_bytes: int = 0  # how much more was resident when backward began than when forward did
 
     def script(
@@ -126,7 +129,7 @@ class Record:
                 changes[start] += nbytes
                 changes[min(stop, count)] -= nbytes
         backward = tuple(itertools.accumulate(changes[:-1]))
-        return Script(self.entries, self.pinned, backward, forward_bytes, tuple(fixed))
+        return Script(self.entries, self.pinned, self.given_up, backward, forward_bytes, tuple(fixed))
 
     def scaled(self, bounds: list[Bound]) -> "Record":
         """A guess for the same programs at other sizes: what lies around them grows as their outputs do."""

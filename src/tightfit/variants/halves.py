@@ -108,6 +108,7 @@ class _Builder:
         sums_gradients = node.target is aten.add.Tensor and not node.kwargs and len(node.all_input_nodes) == 2
         if sums_gradients and len(present) == 1 and Spec.of(*tensors(present[0])) == Spec.of(*tensors(node)):
             return self.copies[present[0]]
+        assert node.op != "placeholder", f"{node} is not among the graph's arguments"
         return self.graph.node_copy(node, self.argument)
 
     def finish(self, results: Sequence[fx.Node | None]) -> fx.GraphModule:

@@ -89,23 +89,28 @@ def _is_delicate(forward: Sequence[fx.Node]) -> bool:
     return any(makes_a_choice(node) and "pool" not in _torch.operator_name(node.target) for node in forward)
 
 
-def _traced_so_far() -> int:
+def _end_forward() -> None:
+    """Mark what has been traced so far. Counting it would not do: unused sizes are taken out later."""
     mode = get_proxy_mode()
     assert mode is not None
-    return len(mode.tracer.graph.nodes)
+    for node in mode.tracer.graph.nodes:
+        node.meta["in_forward"] = True
+
+
+def _boundary(module: fx.GraphModule) -> int:
+    return 1 + max((i for i, node in enumerate(module.graph.nodes) if "in_forward" in node.meta), default=-1)
 
 
 class _Marking(fx.Interpreter):
-    """Notes how long the new trace is when the old one's backward begins."""
+    """Carries the end of forward over from one trace into the next."""
 
-    def __init__(self, module: fx.GraphModule, boundary: int) -> None:
+    def __init__(self, module: fx.GraphModule) -> None:
         super().__init__(module)
-        self.first_backward = list(module.graph.nodes)[boundary]
-        self.boundary = 0
+        self.first_backward = list(module.graph.nodes)[_boundary(module)]
 
     def run_node(self, node: fx.Node) -> Any:
         if node is self.first_backward:
-            self.boundary = _traced_so_far()
+            _end_forward()
         return super().run_node(node)
 
 
@@ -135,7 +140,7 @@ class _Tracer:
             if (output.requires_grad, output.dtype) != (spec.requires_grad, spec.dtype):
                 raise Untraceable("tracing it again gave another result")
         self.bumped = {index for index, tensor in enumerate(inputs) if _torch.version(tensor)}
-        self.boundary = _traced_so_far()
+        _end_forward()
         wanted = [index for index, tensor in enumerate(inputs) if tensor.requires_grad]
         if not (wanted and self.outputs):
             return outputs
@@ -162,7 +167,7 @@ class _Tracer:
             module = self.trace_eagerly(
                 python_dispatcher=True
             )  # which swaps them for ones that declare writes
-        nodes = list(module.graph.nodes)
+        nodes, self.boundary = list(module.graph.nodes), _boundary(module)
         count, stop = len(self.sizes), len(self.sizes) + len(self.segment.inputs)
         positions = {storage: i for i, node in enumerate(nodes[count:stop]) for storage in storages(node)}
         written = [written_by(node) for node in nodes]
@@ -214,7 +219,7 @@ class _Tracer:
     def functionalise(
         self, module: fx.GraphModule, updated: Sequence[int], decompositions: Mapping[Any, Any] | None
     ) -> fx.GraphModule:
-        interpreter = _Marking(module, self.boundary)
+        interpreter = _Marking(module)
         table = dict(decompositions or {})
         if not module.graph.find_nodes(op="call_function", target=torch.ops.aten.bernoulli.p):
             table[torch.ops.aten.bernoulli.p] = lambda like, p, generator=None: bernoulli_like(like, p)
@@ -231,7 +236,7 @@ class _Tracer:
             sizes, inputs, tangents = self.arguments(differentiable=False)
             function = _torch.functionalised(pure)
             traced = make_fx(lambda *flat: function(*flat), table)(*sizes, *inputs, *tangents)
-        self.boundary = interpreter.boundary
+        self.boundary = _boundary(traced)
         return traced
 
     def eager_reads(self, nodes: list[fx.Node], inputs: Mapping[int, int]) -> tuple[frozenset[int], ...]:

@@ -107,6 +107,8 @@ def scratch_of(target: Any, operands: Sequence[Tensor], returned: Sequence[Tenso
         )
         converted = [spec for spec in inputs if on_cpu and spec.dtype != common and "masked" not in name]
         return sum(math.prod(spec.shape) * common.itemsize for spec in converted[name == "where" :])
+    if name == "convolution_backward" and on_cpu:
+        return sum(spec.nbytes for spec in inputs) + inputs[-1].nbytes
     if "convolution" in name or "rnn" in name:
         # Kernels copy everything into a layout of their own, or ask for a workspace of about that size.
         return sum(spec.nbytes for spec in (*inputs, *results))

@@ -1,0 +1,76 @@
+"""Whole models against eager PyTorch, at the floor and at a middle budget."""
+
+import models
+import pytest
+import torch
+from twins import actions, both, rebudget, step_of, twins
+
+import tightfit
+
+
+def check_at_two_budgets(model, twin, loss_of, tolerance=1e-4):
+    for seed in range(2):
+        both(model, twin, step_of(loss_of, seed), seed, tolerance)
+    plan = tightfit.plan_of(model)
+    assert plan.peak == plan.floor < plan.unconstrained
+    assert actions(model) - {"keep", "eager"}
+    middle = (plan.floor + plan.unconstrained) // 2
+    rebudget(model, middle)
+    both(model, twin, step_of(loss_of, 3), 3, tolerance)
+    assert tightfit.plan_of(model).peak <= middle
+    assert tightfit.plan_of(model).seconds <= plan.seconds
+
+
+@pytest.mark.parametrize("family", models.FAMILIES)
+def test_family_matches_eager(family):
+    torch.manual_seed(0)
+    model, loss_of = family()
+    check_at_two_budgets(*twins(model, "min"), loss_of)
+
+
+@pytest.mark.parametrize("family", [models.llama, models.unet])
+def test_bfloat16_matches_eager(family):
+    torch.manual_seed(0)
+    model, loss_of = family()
+    check_at_two_budgets(*twins(model.bfloat16(), "min"), loss_of, tolerance=2e-2)
+
+
+@pytest.mark.parametrize("family", [models.gpt2, models.mlp])
+def test_autocast_matches_eager(family):
+    torch.manual_seed(0)
+    model, loss_of = family()
+    check_at_two_budgets(*twins(model, "min"), torch.autocast("cpu", torch.bfloat16)(loss_of), tolerance=2e-2)
+
+
+@pytest.mark.parametrize("budget", ["min", None])
+def test_function_without_modules(budget):
+    def chain(x, weights):
+        for weight in weights:
+            x = x + torch.tanh(x @ weight) @ weight.T
+        return x.square().mean()
+
+    fitted = tightfit.fit(chain, budget)
+    weights = [models.random(16, 16, seed=seed).div(8).requires_grad_() for seed in range(6)]
+    for seed in range(2):
+        x = models.random(256, 16, seed=seed)
+        ours, theirs = (torch.autograd.grad(f(x, weights), weights) for f in (fitted, chain))
+        torch.testing.assert_close(ours, theirs)
+    assert len(tightfit.plan_of(fitted).segments) == 6
+    assert (actions(fitted) == {"keep"}) == (budget is None)
+
+
+def test_inductor_matches_eager():
+    torch.manual_seed(0)
+    model, loss_of = models.mlp(depth=4)
+    check_at_two_budgets(*twins(model, "min", compile=True), loss_of)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("compile", [False, True])
+@pytest.mark.parametrize("family", [models.llama, models.gpt2, models.resnet])
+def test_family_matches_eager_on_cuda(family, compile):
+    torch.manual_seed(0)
+    model, loss_of = family()
+    model, twin = twins(model.cuda(), "min", compile=compile)
+    for seed in range(3):
+        both(model, twin, step_of(loss_of, seed), seed, tolerance=2e-3)
