@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from ranks import on_ranks
 from torch import nn, optim
-from zero.twins import ADAMW, SGD, Net, Twins, alone, stages
+from zero.twins import ADAMW, SGD, Net, Twins, alone, mesh_of, stages
 
 import tightfit
 
@@ -77,6 +77,15 @@ def test_misuse_after_sharding():
 def test_a_model_under_ddp():
     model = nn.parallel.DistributedDataParallel(Net())
     with pytest.raises(TypeError, match="replaces DistributedDataParallel"):
+        tightfit.shard(SGD(model.parameters()), model)
+
+
+@on_ranks(2)
+def test_a_model_under_fsdp2():
+    from torch.distributed.fsdp import fully_shard
+
+    model = fully_shard(Net(), mesh=mesh_of((2,)))
+    with pytest.raises(TypeError, match=r"layers\.0\.weight is a DTensor"):
         tightfit.shard(SGD(model.parameters()), model)
 
 
