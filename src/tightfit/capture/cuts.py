@@ -5,11 +5,10 @@ repeated layers are cut alike, whether or not they are modules, and however many
 """
 
 import itertools
-import os
 from collections.abc import Collection, Mapping, Sequence
 
 from tightfit import _torch
-from tightfit.capture.ops import Expr, Op
+from tightfit.capture.ops import Expr, Op, common_module
 
 _MOST_HEAVY = 8  # in one segment; an attention block has five
 _MOST_ACTIVATIONS = 96
@@ -69,8 +68,7 @@ class Cuts:
         )
 
     def _rank(self, position: int) -> tuple[int, int, int]:
-        paths = [op.module.split(".") for op in self._ops[position - 1 : position + 1]]
-        return self._nbytes[position], len(os.path.commonprefix(paths)), -position
+        return self._nbytes[position], len(common_module(self._ops[position - 1 : position + 1])), -position
 
     def refine(self, start: int, stop: int) -> list[int]:
         """The cuts strictly between two others."""

@@ -1,5 +1,6 @@
 """A captured graph as a list of operations, each with what is known about its effects."""
 
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -40,6 +41,15 @@ class Spec:
     @property
     def nbytes(self) -> Expr:
         return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def is_row_major(self) -> bool:
+        expected: Expr = 1
+        for size, step in zip(reversed(self.shape), reversed(self.stride), strict=True):
+            if size != 1 and step != expected:
+                return False
+            expected = expected * size
+        return True
 
     def map(self, function: Callable[[Expr], Expr]) -> "Spec":
         return replace(self, shape=tuple(map(function, self.shape)), stride=tuple(map(function, self.stride)))
@@ -82,6 +92,7 @@ class Op:
     storages: frozenset[int] = frozenset()  # of the tensors in the result
     writes: frozenset[int] = frozenset()
     heavy: int = 0  # how many matrix products, convolutions and the like it runs
+    elementwise: bool = False
     random: bool = False
     asserts: bool = False
     effect: bool = False  # it changes some global state that we know nothing about
@@ -115,6 +126,12 @@ class Graph:
     outputs: tuple[Any, ...]
     first_mode: Mode
     last_mode: Mode
+
+
+def common_module(ops: Sequence[Op]) -> list[str]:
+    """The parts of the name of the innermost module that holds them all."""
+    levels = zip(*(op.module.split(".") for op in ops), strict=False)
+    return [parts[0] for parts in itertools.takewhile(lambda parts: len(set(parts)) == 1, levels)]
 
 
 def found_in(structure: Any, kind: type) -> list[Any]:

@@ -1,15 +1,15 @@
 """Divides a graph into programs, which are ours to plan, and the few operations that autograd must see itself."""
 
 import itertools
-import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tightfit.capture.cuts import Cuts
 from tightfit.capture.marks import mark
-from tightfit.capture.ops import Expr, Graph, Op, found_in
+from tightfit.capture.ops import Expr, Graph, Op, common_module, found_in
 from tightfit.capture.segment import Segment
-from tightfit.capture.tiling import loss_heads
+from tightfit.capture.heads import Head, chains, head_of
+from tightfit.capture.rows import Rows, rows_of
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,7 @@ class Site:
     outputs: tuple[int, ...]
     symbols: tuple[Expr, ...]
     marked: bool  # the user asked for its outputs to be kept
+    tiling: Head | Rows | None
     ops: Sequence[Op] = field(repr=False)
 
 
@@ -133,12 +134,8 @@ class _Run:
     def program(self, cut_at_marks_only: bool) -> Program:
         marks = {self.cuts.after(index) for index in self._last_marks()}
         edges = {0, len(self.ops), *self.forced, *marks}
-        heads = [
-            (start, stop)
-            for start, stop in loss_heads(self.ops, self.outputs)
-            if self.cuts.between(start, start) is not None and not any(start < edge < stop for edge in edges)
-        ]
-        edges.update(edge for start, stop in heads for edge in (start, self.cuts.after(stop - 1)))
+        heads = list(self._heads(edges))
+        edges.update(edge for head in heads for edge in head)
         if not (cut_at_marks_only and marks):
             pairs = [pair for pair in itertools.pairwise(sorted(edges)) if pair not in heads]
             edges.update(cut for pair in pairs for cut in self.cuts.refine(*pair))
@@ -152,12 +149,20 @@ class _Run:
             ops = [op for op in self.ops[start:stop] if op.target is not mark]
             inputs, outputs = _read_from_outside(ops), [op for op in ops if last_read.get(op, -1) >= stop]
             segment, symbols = Segment.of(ops, inputs, outputs)
+            tiling = head_of(ops, inputs) if (start, stop) in heads else rows_of(segment, ops, inputs, outputs)
             taken = tuple(slots[op] for op in inputs)
             given = tuple(slots.setdefault(op, len(slots)) for op in outputs)
-            sites.append(Site(segment, _name(ops), taken, given, tuple(symbols), stop in marks, ops))
+            sites.append(Site(segment, _name(ops), taken, given, tuple(symbols), stop in marks, tiling, ops))
         first: dict[frozenset[int], int] = {}
         owners = tuple(first.setdefault(op.storages, slot) for op, slot in slots.items())
         return Program(tuple(self.inputs), tuple(sites), {slots[op]: op for op in self.outputs}, owners)
+
+    def _heads(self, edges: set[int]) -> Iterator[tuple[int, int]]:
+        for chain in chains(self.ops, self.outputs):
+            start, stop = self.position[chain[0]], self.position[chain[-1]] + 1
+            whole = self.ops[start:stop] == chain and not any(start < edge < stop for edge in edges)
+            if whole and self.cuts.between(start, start) is not None and self.cuts.after(stop - 1) == stop:
+                yield start, stop
 
     def _last_marks(self) -> list[int]:
         """Marks on several outputs of one module make one cut."""
@@ -173,5 +178,4 @@ def _read_from_outside(ops: Sequence[Op]) -> list[Op]:
 def _name(ops: Sequence[Op]) -> str:
     """The module that holds its heavy operations, or else its last operation."""
     telling = [op for op in ops if op.heavy] or ops[-1:]
-    path = os.path.commonprefix([op.module.split(".") for op in telling])
-    return ".".join(path) or (telling[-1].name if telling else "checkpoint")
+    return ".".join(common_module(telling)) or (telling[-1].name if telling else "checkpoint")

@@ -71,13 +71,17 @@ class _Watcher(_torch.TorchDispatchMode):
 
     def __init__(self, op: Op) -> None:
         super().__init__()
-        self.op = op
+        self.op, self.calls = op, 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         op, kwargs = self.op, kwargs or {}
         op.writes |= _storages(_torch.written_by(func, args, kwargs))
         op.heavy += bool(_HEAVY.search(_torch.operator_name(func)))
         op.random |= torch.Tag.nondeterministic_seeded in getattr(func, "tags", ())
+        if getattr(func, "namespace", None) != "prim" and func is not torch.ops.aten.detach.default:
+            alone = torch.Tag.pointwise in getattr(func, "tags", ()) or func is torch.ops.aten._to_copy.default
+            op.elementwise = alone and (op.elementwise or not self.calls)
+            self.calls += 1
         return func(*args, **kwargs)
 
 

@@ -32,5 +32,7 @@ def rates_of(device: torch.device) -> Rates:
     side = 288
     left, right, product = torch.ones(3, side, side, dtype=torch.float32, device="cpu")
     seconds = min(timeit.repeat(lambda: torch.mm(left, right, out=product), number=1, repeat=20))
-    flops = 2 * side**3 / (seconds * 1e9)
-    return Rates(flops, flops, nominal.bytes_per_ns * flops / nominal.flops_per_ns, nominal.launch_ns)
+    # One factor for all, so that the measurement moves the predicted time but not the plan.
+    speed = 2 * side**3 / (seconds * 1e9) / nominal.flops_per_ns
+    flops = speed * nominal.flops_per_ns
+    return Rates(flops, flops, speed * nominal.bytes_per_ns, nominal.launch_ns / speed)

@@ -26,7 +26,7 @@ class Bound:
         self.menus: list[Menu] = []
         for site in self.sites:
             try:
-                self.menus.append(library.menu(site.segment, tuple(sizes[symbol] for symbol in site.symbols)))
+                self.menus.append(library.menu(site.segment, tuple(sizes[symbol] for symbol in site.symbols), site.tiling))
             except Untraceable as error:
                 raise SiteUntraceable(site, str(error)) from error
         self.roots = len(program.inputs)
@@ -122,7 +122,7 @@ class Bound:
     def _gradient_stride(self, reader: int, slot: int) -> tuple[int, ...]:
         menu = self.menus[reader]
         position = menu.traits.differentiable_inputs.index(self.sites[reader].inputs.index(slot))
-        return menu.variants[0].gradient_strides[position]
+        return menu.variants[-1].gradient_strides[position]
 
     def calls(
         self,

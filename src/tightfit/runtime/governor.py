@@ -107,7 +107,8 @@ class Governor:
 
     def _reserve(self, verdict: Verdict) -> None:
         if self._scope.tier is not None:
-            self._scope.tier.reserve(sum(verdict.decision.outcome.offloaded_bytes))
+            sent = sum(run.offloaded_bytes for run in self._scope.runs())
+            self._scope.tier.reserve(sum(verdict.decision.outcome.offloaded_bytes) - sent)
 
     def _expect(self, first: Bound) -> None:
         record = self._fitted.scheduler.guess(first)

@@ -8,6 +8,7 @@ from torch import Tensor, fx
 
 from tightfit import _torch
 from tightfit.capture import masks
+from tightfit.capture.heads import with_heads_together
 from tightfit.capture.marks import mark
 from tightfit.capture.modes import changing_modes
 from tightfit.capture.ops import Expr, Graph, Op, Scalar, call, found_in, substituted
@@ -92,7 +93,7 @@ class CapturedGraph:
     ) -> tuple[_Layout, dict[Program, Bound]]:
         marks_only = fitted.options.budget.given
         if kinds not in self._layouts:
-            self._layouts[kinds] = _Layout(masks.specialised(graph, self._probe, kinds), {}, marks_only)
+            self._layouts[kinds] = _Layout(with_heads_together(masks.specialised(graph, self._probe, kinds)), {}, marks_only)
             self._report(fitted, self._layouts[kinds])
         while True:
             layout = self._layouts[kinds]

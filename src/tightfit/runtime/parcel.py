@@ -10,7 +10,7 @@ from collections.abc import Iterable
 
 from torch import UntypedStorage
 
-from tightfit.device.tiers import Tier, Wait
+from tightfit.device.tiers import Extent, Tier, Wait
 
 
 class Parcel:
@@ -18,8 +18,9 @@ class Parcel:
         self._tier = tier
         self._wait: Wait | None = None
         self._moving = [storage for storage in storages if storage.nbytes() and storage.resizable()]
-        self._homes: list[tuple[weakref.ref[UntypedStorage], list]] = []
+        self._homes: list[tuple[weakref.ref[UntypedStorage], list[Extent]]] = []
         self._away = False
+        self.nbytes = sum(storage.nbytes() for storage in self._moving)
         for storage in self._moving:
             self._homes.append((weakref.ref(storage), tier.take(storage.nbytes())))
         self._wait = tier.copy(

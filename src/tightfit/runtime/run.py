@@ -192,6 +192,10 @@ class Run:
             )
         return self._held_bytes
 
+    @property
+    def offloaded_bytes(self) -> int:
+        return sum(parcel.nbytes for parcel in self._parcels.values())
+
     def fixed_options(self) -> Iterator[tuple[int, int]]:
         """The calls that must keep to the variant that they ran."""
         for index, (menu, ref) in enumerate(zip(self.bound.menus, self._calls, strict=False)):
@@ -284,6 +288,8 @@ class Run:
         """The inputs and saved tensors for a call's backward. From here only that holds what it may free."""
         assert call.saved is not None
         inputs, saved = [cell.tensor for cell in call.inputs], list(call.saved)
+        if call.variant is not None and call.variant.spends_saved:
+            call.saved = None
         if not self.scope.keeps_caches:
             self._drop_calls(call.index, call.index + 1)
             for position in self.bound.freed[call.index]:

@@ -7,8 +7,12 @@ import torch
 
 from tightfit import _torch
 from tightfit.capture.ops import Spec
-from tightfit.capture.segment import Segment
-from tightfit.device.rates import nominal_rates, rates_of
+from tightfit.capture.segment import Segment, sizes_by_symbol
+from tightfit.capture.heads import Head
+from tightfit.capture.rows import Rows
+from tightfit.variants.tiled_head import tiled_heads
+from tightfit.variants.tiled_rows import tiled_rows
+from tightfit.device.rates import Rates, nominal_rates, rates_of
 from tightfit.variants.aten import AtenGraph
 from tightfit.variants.inductor import InductorGraph
 from tightfit.variants.joint import Traits, trace
@@ -41,27 +45,41 @@ class Library:
         )
         self.compiles = 0
 
-    def menu(self, segment: Segment, sizes: tuple[int, ...]) -> Menu:
+    def menu(self, segment: Segment, sizes: tuple[int, ...], tiling: Head | Rows | None = None) -> Menu:
         """Raises Untraceable."""
         menu = self._menus.get((segment, sizes))
         if menu is None:
             with _torch.untouched_by_caller():
-                menu = self._menus[segment, sizes] = self._make_menu(segment, sizes)
+                menu = self._menus[segment, sizes] = self._make_menu(segment, sizes, tiling)
         return menu
 
-    def _make_menu(self, segment: Segment, sizes: tuple[int, ...]) -> Menu:
+    def _make_menu(self, segment: Segment, sizes: tuple[int, ...], tiling: Head | Rows | None) -> Menu:
         devices = [spec.device for spec in (*segment.outputs, *segment.inputs)]
         device = next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
         partitions = self._partitions(segment, sizes, device)
         joint, rates = partitions[0].joint, rates_of(device)
         lean = Traced(partitions[0], sizes, rates, None)
         lean.prepare()
-        variants = (lean, *(Traced(partition, sizes, rates, lean) for partition in partitions[1:]))
+        tiled = [] if tiling is None else self._tiled(segment, sizes, tiling, joint.traits, rates)
+        variants = (*tiled, lean, *(Traced(partition, sizes, rates, lean) for partition in partitions[1:]))
         size = Sizer(joint.symbols, sizes)
         tangents = tuple(Spec.of(node.meta["val"]).map(size) for node in joint.tangents)
         output_bytes = tuple(size(*storages(node).values()) for node in joint.outputs)
         updated_bytes = sum(size(*storages(node).values()) for node in joint.updates)
         return Menu(segment, sizes, joint.traits, variants, tangents, output_bytes, updated_bytes, device)
+
+    def _tiled(
+        self, segment: Segment, sizes: tuple[int, ...], tiling: Head | Rows, traits: Traits, rates: Rates
+    ) -> list[Variant]:
+        size = Sizer([*sizes_by_symbol(sizes)], sizes)
+        inputs, outputs = ([spec.map(size) for spec in specs] for specs in (segment.inputs, segment.outputs))
+
+        def tiles(rows: int) -> tuple[Variant, ...]:
+            return self.menu(tiling.tile, (rows,)).variants
+
+        if isinstance(tiling, Head):
+            return tiled_heads(tiling, inputs, outputs[0], tiles, rates)
+        return tiled_rows(tiling, inputs, outputs, traits.differentiable_inputs, tiles, rates)
 
     def _partitions(self, segment: Segment, sizes: tuple[int, ...], device: torch.device) -> list[Partition]:
         traces = self._traces.setdefault(segment, [])

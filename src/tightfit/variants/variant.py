@@ -25,6 +25,7 @@ class Variant(Protocol):
     name: str
     saved_outputs: frozenset[int]  # outputs whose storage it saves
     private_saved: Sequence[int]  # which of the saved tensors share no output's storage
+    spends_saved: bool  # its backward writes over what it saved
     inputs_read: frozenset[int]  # by its backward
     gradient_strides: Sequence[tuple[int, ...]]
 
@@ -68,6 +69,8 @@ class Partition:
 
 
 class Traced:
+    spends_saved = False
+
     def __init__(
         self, partition: Partition, sizes: tuple[int, ...], rates: Rates, lean: "Traced | None"
     ) -> None:

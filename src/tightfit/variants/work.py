@@ -82,15 +82,6 @@ def scratch_of_node(node: fx.Node) -> Expr:
     return node.meta["scratch"]
 
 
-def _row_major(spec: Spec) -> bool:
-    expected: Expr = 1
-    for size, step in zip(reversed(spec.shape), reversed(spec.stride), strict=True):
-        if size != 1 and step != expected:
-            return False
-        expected = expected * size
-    return True
-
-
 def scratch_of(target: Any, operands: Sequence[Tensor], returned: Sequence[Tensor], pointwise: bool) -> Expr:
     """Bytes that the kernel holds for itself while it runs. This errs on the high side."""
     name = _torch.operator_name(target)
@@ -120,4 +111,4 @@ def scratch_of(target: Any, operands: Sequence[Tensor], returned: Sequence[Tenso
         return (1 if on_cpu else 3) * inputs[0].nbytes if "backward" in name else 0
     if name in ("sort", "topk", "cumsum", "index_put", "embedding_dense_backward") and not on_cpu:
         return 3 * inputs[0].nbytes
-    return sum(spec.nbytes for spec in inputs if not _row_major(spec))
+    return sum(spec.nbytes for spec in inputs if not spec.is_row_major)

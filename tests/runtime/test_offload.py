@@ -1,0 +1,184 @@
+"""The file tier, which runs the same schedule as pinned memory does on a GPU."""
+
+import errno
+import gc
+import os
+import random
+import time
+
+import models
+import pytest
+import torch
+from models import Net, plain_net, rows
+from twins import both, step_of, twins
+
+import tightfit
+from tightfit.device import tiers
+
+CPU = torch.device("cpu")
+
+
+def train(model):
+    model.zero_grad()
+    loss = model(rows(512)).square().mean()
+    loss.backward()
+    return loss
+
+
+def offloaded_bytes(model):
+    return sum(segment.offloaded_bytes for segment in tightfit.plan_of(model).segments)
+
+
+def tier_of(model):
+    return tightfit.api._state(model, "test").tier(CPU)
+
+
+def with_views(net, x):
+    for layer in net.layers:
+        whole = layer(x).sin()
+        x = (whole[:, 4:].T * whole[:, :12].T).T.repeat(1, 2)[:, 3:19].tanh() + x
+    return x
+
+
+@pytest.mark.parametrize("delayed", ["nothing", "copies", "compute"])
+def test_results_do_not_depend_on_timing(delayed, tmp_path, monkeypatch):
+    model, twin = twins(Net(with_views, depth=12), "min", offload=tmp_path)
+    transfer = tiers.FileTier._transfer
+    if delayed == "copies":
+        tier_of(model)
+        monkeypatch.setattr(
+            tiers.FileTier, "_transfer", lambda *args: (time.sleep(random.random() / 200), transfer(*args))
+        )
+    if delayed == "compute":
+        for layer in model.layers:
+            layer.weight.register_hook(lambda _: time.sleep(0.003))
+    for _ in range(3):
+        both(model, twin, train, tolerance=1e-6)
+        assert offloaded_bytes(model) > 0
+    assert tier_of(model).used_bytes == 0
+
+
+@pytest.mark.parametrize("family", [models.gpt2, models.unet])
+def test_family_matches_eager(family, tmp_path):
+    model, loss_of = family()
+    model, twin = twins(model, "min", offload=tmp_path)
+    for seed in range(2):
+        both(model, twin, step_of(loss_of, seed), seed)
+    assert offloaded_bytes(model) > 0
+
+
+def test_the_floor_does_not_grow_with_depth(tmp_path):
+    def activations(depth):
+        model = tightfit.fit(plain_net(depth=depth), "min", offload=tmp_path)
+        model(rows(1000)).sum().backward()
+        return tightfit.plan_of(model).floor - 2 * sum(p.nbytes for p in model.parameters())
+
+    assert activations(48) <= 1.1 * activations(12)
+
+
+def test_the_pool_is_reused_and_hardly_larger_than_what_it_holds(tmp_path):
+    model = tightfit.fit(plain_net(depth=16), checkpoints=["layers.*"], offload=tmp_path)
+    model(rows(2000)).sum().backward()
+    pool = tier_of(model).pool_bytes
+    assert offloaded_bytes(model) <= pool <= 1.15 * offloaded_bytes(model)
+    for count in (1500, 2000, 700):
+        model(rows(count)).sum().backward()
+    assert tier_of(model).pool_bytes == pool
+
+
+def test_manual_checkpoints_of_any_type_are_offloaded(tmp_path):
+    def mixed(net, x):
+        for layer, dtype in zip(net.layers, (torch.float64, torch.bfloat16, torch.float16, torch.float32), strict=True):
+            x = tightfit.checkpoint_here(layer(x.float()).tanh().to(dtype).T).T
+        return net.through(x)
+
+    model, twin = twins(Net(mixed), offload=tmp_path)
+    for _ in range(2):
+        both(model, twin, train, tolerance=1e-6)
+    assert offloaded_bytes(model) == 512 * 16 * (8 + 2 + 2)
+
+
+def test_several_forwards_and_a_second_backward(tmp_path):
+    def work(model):
+        first, second = (model(rows(512, seed)).square().mean() for seed in range(2))
+        first.backward(retain_graph=True)
+        (first + second).backward()
+
+    model, twin = twins(plain_net(depth=8), "min", offload=tmp_path)
+    for _ in range(2):
+        both(model, twin, work)
+    assert tier_of(model).used_bytes == 0
+
+
+def open_files(directory):
+    links = (os.path.realpath(f"/proc/self/fd/{number}") for number in os.listdir("/proc/self/fd"))
+    return [link for link in links if link.startswith(str(directory))]
+
+
+def test_files_have_no_name_and_go_with_the_output_and_on_release(tmp_path):
+    model = tightfit.fit(plain_net(depth=8), "min", offload=tmp_path)
+    train(model)
+    gc.collect()
+    gc.disable()
+    try:
+        output = model(rows(512))
+        assert tier_of(model).used_bytes > 0
+        assert len(open_files(tmp_path)) == 1 and not os.listdir(tmp_path)
+        del output
+        assert tier_of(model).used_bytes == 0
+        tightfit.release(model)
+        assert not open_files(tmp_path)
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize(
+    ("call", "code", "message"),
+    [
+        ("posix_fallocate", errno.ENOSPC, "cannot reserve .* No space"),
+        ("pwritev", errno.ENOSPC, "cannot write activations .* No space"),
+        ("preadv", errno.EIO, "cannot read activations back"),
+    ],
+)
+def test_a_failing_disk_raises_and_never_yields_a_wrong_gradient(call, code, message, tmp_path, monkeypatch):
+    def fail(*args):
+        raise OSError(code, os.strerror(code))
+
+    model, twin = twins(plain_net(depth=8), "min", offload=tmp_path)
+    tier_of(model)
+    train(twin)
+    with monkeypatch.context() as patch:
+        patch.setattr(os, call, fail)
+        with pytest.raises(OSError, match=message):
+            train(model)
+    assert model.layers[0].weight.grad is None
+    for ours, theirs in zip(model.parameters(), twin.parameters(), strict=True):
+        if ours.grad is not None:
+            torch.testing.assert_close(ours.grad, theirs.grad)
+    both(model, twin, train)
+
+
+def test_the_pinned_tier_moves_storages_through_its_slabs():
+    """On CPU its streams do nothing, which leaves its bookkeeping to test."""
+    tier = tiers.PinnedTier(CPU)
+    tier.reserve(700_000)
+    tensors = [torch.randn(count) for count in (100_000, 33, 70_000)]
+    expected = [tensor.clone() for tensor in tensors]
+    parcel = tightfit.runtime.parcel.Parcel(tier, [tensor.untyped_storage() for tensor in tensors])
+    parcel.finish_leaving()
+    assert not any(tensor.untyped_storage().nbytes() for tensor in tensors)
+    parcel.finish_returning()
+    torch.testing.assert_close(tensors, expected, rtol=0, atol=0)
+    assert tier.pool_bytes <= 1.15 * 700_000
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("to_file", [False, True])
+def test_on_a_side_stream(to_file, tmp_path):
+    model, twin = twins(plain_net(depth=12).cuda(), "min", offload=tmp_path if to_file else None, compile=False)
+    x = rows(1 << 20).cuda()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for _ in range(3):
+            both(model, twin, lambda each: each(x).square().mean().backward())
+    assert offloaded_bytes(model) > 0
