@@ -1,0 +1,89 @@
+"""Batches whose sizes change."""
+
+import copy
+import random
+
+import models
+import pytest
+import torch
+from twins import actions, assert_same_state, both, eager_reasons, rebudget, twins
+
+import tightfit
+from tightfit.runtime import fitted, scheduler
+
+
+def batch(size, length):
+    ids = models.tokens(size, length, seed=length)
+    return {"input_ids": ids, "labels": ids}
+
+
+def step_on(size, length):
+    def step(model):
+        model.zero_grad()
+        loss = model(**batch(size, length)).loss
+        loss.backward()
+        return loss.nan_to_num()  # a single token has no label
+
+    return step
+
+
+@pytest.mark.parametrize(("sizes", "most_captures"), [([4], 3), ([1, 2, 3, 4], 5)])
+def test_random_shapes_take_few_captures_and_stay_within_the_budget(sizes, most_captures):
+    model, twin = twins(models.llama(2, use_cache=False)[0], "min")
+    largest = tightfit.plan_for(model, **batch(4, 48))
+    budget = (2 * largest.floor + largest.unconstrained) // 3
+    rebudget(model, budget)
+    draw, recomputing = random.Random(0), set()
+    for _ in range(200):
+        size, length = draw.choice(sizes), draw.randint(1, 48)
+        both(model, twin, step_on(size, length))
+        plan = tightfit.plan_of(model)
+        assert plan.peak <= budget
+        recomputing.add(actions(model) != {"keep"})
+        if plan.unconstrained < 0.9 * budget:
+            assert actions(model) == {"keep"}
+    assert recomputing == {True, False}
+    assert tightfit.stats_of(model).captures <= most_captures
+
+
+def test_forgetting_a_size_does_not_harm_a_forward_in_flight(monkeypatch):
+    monkeypatch.setattr(scheduler, "_SIZES", 2)
+    monkeypatch.setattr(scheduler, "_PLANNERS", 1)
+
+    def work(model):
+        losses = [model(models.rows(rows)).square().mean() for rows in range(100, 108)]
+        for loss in losses:
+            loss.backward()
+
+    both(*twins(models.plain_net(), "min"), work)
+
+
+def test_running_out_of_recaptures_keeps_the_budget_and_says_so(monkeypatch):
+    monkeypatch.setattr(fitted, "_RECAPTURES", 2)
+    model, twin = twins(models.Net(lambda net, x, name: net.through(x) * len(name), depth=16), "300KiB")
+    for name in "a", "bb", "ccc":
+        both(model, twin, lambda each, name=name: each(models.rows(16), name).sum().backward())
+    assert eager_reasons(model)
+    with pytest.raises(tightfit.BudgetError, match="eager_regions"):
+        model(models.rows(1024), "dddd").sum().backward()
+
+
+def test_plan_for_changes_nothing_and_foresees_the_step():
+    model, _ = models.unet()
+    optimizer = torch.optim.AdamW(model.parameters())
+    model, twin = twins(model, "min", optimizer=optimizer)
+    x = models.random(2, 3, 16, 16)
+    state, weights = torch.get_rng_state(), copy.deepcopy(model.state_dict())
+    plan = tightfit.plan_for(model, x)
+    assert torch.equal(state, torch.get_rng_state())
+    torch.testing.assert_close(model.state_dict(), weights, rtol=0, atol=0)
+    assert_same_state(model, twin)
+    assert tightfit.stats_of(model).steps == 0
+    rebudget(model, plan.floor)
+    for _ in range(3):
+        model(x).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        assert tightfit.plan_of(model).peak == pytest.approx(plan.peak, rel=0.02)
+    with pytest.raises(tightfit.BudgetError):
+        tightfit.plan_for(model, models.random(8, 3, 16, 16))

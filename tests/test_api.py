@@ -1,0 +1,183 @@
+"""What `fit` and its companions promise at their surface, and how they refuse."""
+
+import inspect
+import json
+import pickle
+import subprocess
+import sys
+
+import models
+import pytest
+import torch
+from torch import nn
+from twins import actions, both, eager_reasons, rebudget, step_of, twins
+
+import tightfit
+
+
+def step(model):
+    model.zero_grad()
+    loss = model(models.rows()).square().mean()
+    loss.backward()
+    return loss
+
+
+def test_the_same_module_comes_back_and_release_restores_it():
+    model, loss_of = models.llama(1)
+    kind, signature, keys = type(model), inspect.signature(model.forward), list(model.state_dict())
+    assert tightfit.fit(model, "1GiB", checkpoints=["model.layers.*"]) is model
+    assert (type(model), inspect.signature(model.forward), list(model.state_dict())) == (
+        kind,
+        signature,
+        keys,
+    )
+    loss_of(model, 0).backward()
+    tightfit.release(model)
+    assert "forward" not in vars(model)
+    assert "_Node" not in loss_of(model, 0).grad_fn.name()
+    with pytest.raises(ValueError, match="plan_of: this LlamaForCausalLM is not fitted"):
+        tightfit.plan_of(model)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ({"budget": 1.5}, TypeError, "fit: budget"),
+        ({"budget": "lots"}, ValueError, "fit: budget"),
+        ({"budget": "120%"}, ValueError, "at most 100%"),
+        ({"checkpoints": "layers.*"}, TypeError, "must be a list"),
+        ({"checkpoints": ["layer.*"]}, ValueError, r"matches no module; the nearest names are layers\.0"),
+        ({"outputs": []}, ValueError, "nothing to train on"),
+        ({"offload": True}, TypeError, "or a directory"),
+        ({"offload": "cpu"}, ValueError, "pass offload=None"),
+        ({"optimizer": "adam"}, TypeError, "must be a torch.optim.Optimizer"),
+        ({"compile": "yes"}, TypeError, "True, False or None"),
+    ],
+)
+def test_bad_arguments_leave_the_model_alone(arguments, error, message):
+    model = models.plain_net()
+    with pytest.raises(error, match=message):
+        tightfit.fit(model, **arguments)
+    assert "forward" not in vars(model)
+
+
+def test_data_parallel_is_refused():
+    with pytest.raises(TypeError, match="torchrun"):
+        tightfit.fit(nn.DataParallel(models.plain_net()))
+
+
+def test_an_impossible_budget_is_refused_before_anything_runs():
+    def forward(net, x):
+        net.count += 1
+        return net.through(x)
+
+    model, twin = twins(models.Net(forward, count=torch.zeros(())), "20KiB")
+    with pytest.raises(
+        tightfit.BudgetError, match=r"budget is 20(\.0)? KiB \(weights .*raise the budget"
+    ) as caught:
+        step(model)
+    assert model.count == 0
+    assert caught.value.needed > caught.value.budget == 20 << 10
+    assert pickle.loads(pickle.dumps(caught.value)).needed == caught.value.needed
+    rebudget(model, "1MiB")
+    both(model, twin, step)
+
+
+def test_the_bytes_that_an_error_names_are_enough():
+    model, loss_of = models.llama()
+    tightfit.fit(model, "min")
+    floor = tightfit.plan_for(model, input_ids=models.tokens(), labels=models.tokens()).floor
+    rebudget(model, floor - 1)
+    with pytest.raises(tightfit.BudgetError) as caught:
+        model(input_ids=models.tokens(), labels=models.tokens()).loss.backward()
+    rebudget(model, caught.value.needed)
+    model(input_ids=models.tokens(), labels=models.tokens()).loss.backward()
+    assert tightfit.plan_of(model).peak == floor
+
+
+def test_evaluation_is_plain_and_returns_everything():
+    model, twin = twins(models.llama(1)[0].eval(), 1, outputs=["loss"])
+    for mode in (torch.no_grad, torch.inference_mode):
+        with mode():
+            assert torch.equal(model(models.tokens()).logits, twin(models.tokens()).logits)
+    assert model.generate(models.tokens(), max_new_tokens=2, min_new_tokens=2).shape == (2, 14)
+    assert tightfit.stats_of(model).captures == 0
+
+
+def test_uncaptured_code_runs_and_is_listed():
+    def forward(net, x):
+        x = net.through(x, 0, 2)
+        return net.through(x[x.sum(1) > 0], 2)
+
+    model, twin = twins(models.Net(forward), "min")
+    for _ in range(2):
+        both(model, twin, step)
+    assert "graph break" in eager_reasons(model)
+    assert any(region.where.startswith(__file__) for region in tightfit.stats_of(model).eager_regions)
+    assert "eager" in actions(model)
+
+
+def test_repeated_layers_compile_once():
+    counts = []
+    for layers in (4, 32):
+        model, loss_of = models.llama(layers)
+        loss_of(tightfit.fit(model, "min"), 1).backward()
+        counts.append(tightfit.stats_of(model).compiles)
+    assert 0 < counts[0] == counts[1] < 10
+
+
+def test_many_models_of_one_class_are_all_captured():
+    for width in range(1, 13):
+        model = tightfit.fit(models.Net(lambda net, x: net.through(x), depth=1, width=width), "min")
+        model(models.random(4, width)).sum().backward()
+        assert (tightfit.stats_of(model).captures, eager_reasons(model)) == (1, "")
+
+
+def spans(model):
+    return [segment.span for segment in tightfit.plan_of(model).segments]
+
+
+def test_named_checkpoints():
+    model, loss_of = models.llama()
+    model, twin = twins(model, checkpoints=["model.layers.*"])
+    both(model, twin, step_of(loss_of))
+    assert len(set(spans(model)) - {None}) == 3
+    assert spans(model)[-1] is None
+
+
+def test_no_checkpoints_recomputes_nothing():
+    model, twin = twins(models.plain_net(), checkpoints=[])
+    both(model, twin, step)
+    assert actions(model) <= {"keep", "eager"}
+
+
+@pytest.mark.parametrize("budget", [None, "1GiB"])
+def test_checkpoint_here(budget):
+    def forward(net, x):
+        return net.through(tightfit.checkpoint_here(net.through(x, 0, 3)), 3)
+
+    model, twin = twins(models.Net(forward), budget)
+    both(model, twin, step)
+    if budget is None:
+        assert spans(model)[:4] == [0, 0, 0, None]
+    else:  # one segment on each side of the mark, and the caller's loss
+        assert spans(model) == [None] * 3
+
+
+def test_the_plan_as_text_and_json():
+    model = tightfit.fit(models.plain_net(depth=8), "min")
+    with pytest.raises(RuntimeError, match="no plan before the first backward"):
+        tightfit.plan_of(model)
+    step(model)
+    plan = tightfit.plan_of(model)
+    data = json.loads(plan.to_json())
+    assert data["peak"] == plan.peak == sum(data["at_peak"].values())
+    assert [segment["name"] for segment in data["segments"]][:2] == ["layers.0", "layers.1"]
+    assert "layers.0" in str(plan) and "replay" in str(plan)
+    assert tightfit.stats_of(model).steps == 1
+
+
+def test_importing_loads_no_extra():
+    code = "import sys, tightfit; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    assert {"transformers", "lightning", "accelerate", "s3fs", "torch._inductor"}.isdisjoint(loaded.split())
