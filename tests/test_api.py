@@ -84,8 +84,7 @@ def test_an_impossible_budget_is_refused_before_anything_runs():
 
 
 def test_the_bytes_that_an_error_names_are_enough():
-    model, loss_of = models.llama()
-    tightfit.fit(model, "min")
+    model = tightfit.fit(models.llama()[0], "min")
     floor = tightfit.plan_for(model, input_ids=models.tokens(), labels=models.tokens()).floor
     rebudget(model, floor - 1)
     with pytest.raises(tightfit.BudgetError) as caught:

@@ -204,7 +204,9 @@ def inductor_decompositions() -> dict[Any, Any]:
 
 
 def inductor_compile(module: torch.fx.GraphModule, examples: Sequence[Any], mode: FakeTensorMode) -> Any:
-    """Compiled code that empties its list of arguments, and gives every result the strides it was traced with."""
+    """Compiled code that empties its list of arguments, and gives every result the strides it was
+    traced with.
+    """
     from torch._guards import TracingContext, tracing
     from torch._inductor import compile_fx, config
     from torch._inductor.virtualized import V

@@ -156,11 +156,11 @@ def release(fitted: Any) -> None:
     _state(fitted, "release")
     forward = _stand_in(fitted)
     assert forward is not None
-    forward.fitted = None
-    if forward.module is not None:
+    forward.fitted, module = None, forward.module
+    if module is not None:
         if forward.options.checkpoints:
-            marks.unmark(forward.module)
-        if vars(forward.module).get("forward") is forward:
-            del forward.module.forward
+            marks.unmark(module)
+        if vars(module).get("forward") is forward:
+            del module.forward
             if forward.own:
-                forward.module.forward = forward.original
+                module.forward = forward.original

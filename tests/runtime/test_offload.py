@@ -88,7 +88,9 @@ def test_the_pool_is_reused_and_hardly_larger_than_what_it_holds(tmp_path):
 
 def test_manual_checkpoints_of_any_type_are_offloaded(tmp_path):
     def mixed(net, x):
-        for layer, dtype in zip(net.layers, (torch.float64, torch.bfloat16, torch.float16, torch.float32), strict=True):
+        for layer, dtype in zip(
+            net.layers, (torch.float64, torch.bfloat16, torch.float16, torch.float32), strict=True
+        ):
             x = tightfit.checkpoint_here(layer(x.float()).tanh().to(dtype).T).T
         return net.through(x)
 
@@ -175,7 +177,9 @@ def test_the_pinned_tier_moves_storages_through_its_slabs():
 @pytest.mark.cuda
 @pytest.mark.parametrize("to_file", [False, True])
 def test_on_a_side_stream(to_file, tmp_path):
-    model, twin = twins(plain_net(depth=12).cuda(), "min", offload=tmp_path if to_file else None, compile=False)
+    model, twin = twins(
+        plain_net(depth=12).cuda(), "min", offload=tmp_path if to_file else None, compile=False
+    )
     x = rows(1 << 20).cuda()
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):

@@ -109,7 +109,8 @@ class Cuts:
 
     def _narrowest(self, start: int, stop: int) -> list[int]:
         candidates = self._candidates(start, stop)
-        # With nothing differentiable live, as in a frozen trunk, a cut is as good as one with a single tensor.
+        # With nothing differentiable live, as in a frozen trunk, a cut is as good as one with a
+        # single tensor.
         fewest = max(1, min((self._count[position] for position in candidates), default=0))
         narrow = [position for position in candidates if self._count[position] <= fewest]
 

@@ -1,4 +1,6 @@
-"""Finds a wide projection and its cross-entropy, which can run a few rows at a time so that no logits exist whole."""
+"""Finds a wide projection and its cross-entropy, which can run a few rows at a time so that no
+logits exist whole.
+"""
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -11,7 +13,16 @@ from tightfit.capture.ops import Graph, Op, Scalar, Spec, found_in, substituted
 from tightfit.capture.segment import Segment, symbol
 
 _RESHAPES = ("view", "reshape", "flatten", "contiguous")
-_LOSS_ARGUMENTS = ("input", "target", "weight", "size_average", "ignore_index", "reduce", "reduction", "label_smoothing")
+_LOSS_ARGUMENTS = (
+    "input",
+    "target",
+    "weight",
+    "size_average",
+    "ignore_index",
+    "reduce",
+    "reduction",
+    "label_smoothing",
+)
 
 
 @dataclass(frozen=True)
@@ -24,7 +35,9 @@ class Head:
     labels: int
     class_weight: int | None
     transposed: bool  # the weight has a column for each class, not a row
-    selections: tuple[Any, ...] = field(compare=False)  # indices that pick rows of the logits, as a shift does
+    selections: tuple[Any, ...] = field(
+        compare=False
+    )  # indices that pick rows of the logits, as a shift does
     tile: Segment  # from some rows' logits, labels and the class weights, to those rows' losses
     reduction: str
     ignore_index: int
@@ -103,6 +116,10 @@ def with_heads_together(graph: Graph) -> Graph:
     return replace(graph, ops=tuple(ops))
 
 
+def _reading(op: Op, source: Op) -> Any:
+    return substituted((op.args, op.kwargs), lambda item: source if isinstance(item, Op) else item)
+
+
 def head_of(chain: Sequence[Op], inputs: Sequence[Op]) -> Head:
     projection, loss = chain[0], chain[-1]
     arguments = _loss_arguments(loss)
@@ -118,7 +135,7 @@ def head_of(chain: Sequence[Op], inputs: Sequence[Op]) -> Head:
     steps = []
     for op in chain[1:-1]:
         if op.elementwise and op.name not in _RESHAPES:
-            args, kwargs = substituted((op.args, op.kwargs), lambda item, last=last: last if isinstance(item, Op) else item)  # type: ignore[misc]
+            args, kwargs = _reading(op, last)
             steps.append(last := replace(op, args=args, kwargs=kwargs))
     kwargs = {**arguments, "input": last, "target": labels, "reduction": "none"}
     steps.append(replace(loss, args=(), kwargs=kwargs, spec=tile_of(loss.spec)))

@@ -82,7 +82,10 @@ class Scalar:
 
 @dataclass(eq=False)
 class Op:
-    """One call and its result. An operation that works in place is not its tensor's name: the first one is."""
+    """One call and its result.
+
+    An operation that works in place is not its tensor's name: the first one is.
+    """
 
     target: Any  # a function, a method's name, or None for an input of the graph
     mode: Mode
@@ -136,7 +139,7 @@ def common_module(ops: Sequence[Op]) -> list[str]:
 
 def found_in(structure: Any, kind: type) -> list[Any]:
     found: list[Any] = []
-    map_aggregate(structure, lambda item: found.append(item) if isinstance(item, kind) else None)  # type: ignore[func-returns-value]
+    map_aggregate(structure, lambda item: found.append(item) if isinstance(item, kind) else None)
     return found
 
 

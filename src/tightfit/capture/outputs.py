@@ -1,4 +1,7 @@
-"""`outputs=`: drops the fields that the caller does not read. Dynamo traces this, so they never leave the graph."""
+"""`outputs=`: drops the fields that the caller does not read.
+
+Dynamo traces this, so they never leave the graph.
+"""
 
 import dataclasses
 from collections.abc import Mapping

@@ -1,15 +1,17 @@
-"""Divides a graph into programs, which are ours to plan, and the few operations that autograd must see itself."""
+"""Divides a graph into programs, which are ours to plan, and the few operations that autograd must
+see itself.
+"""
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tightfit.capture.cuts import Cuts
+from tightfit.capture.heads import Head, chains, head_of
 from tightfit.capture.marks import mark
 from tightfit.capture.ops import Expr, Graph, Op, common_module, found_in
-from tightfit.capture.segment import Segment
-from tightfit.capture.heads import Head, chains, head_of
 from tightfit.capture.rows import Rows, rows_of
+from tightfit.capture.segment import Segment
 
 
 @dataclass(frozen=True)
@@ -149,7 +151,9 @@ class _Run:
             ops = [op for op in self.ops[start:stop] if op.target is not mark]
             inputs, outputs = _read_from_outside(ops), [op for op in ops if last_read.get(op, -1) >= stop]
             segment, symbols = Segment.of(ops, inputs, outputs)
-            tiling = head_of(ops, inputs) if (start, stop) in heads else rows_of(segment, ops, inputs, outputs)
+            tiling = (
+                head_of(ops, inputs) if (start, stop) in heads else rows_of(segment, ops, inputs, outputs)
+            )
             taken = tuple(slots[op] for op in inputs)
             given = tuple(slots.setdefault(op, len(slots)) for op in outputs)
             sites.append(Site(segment, _name(ops), taken, given, tuple(symbols), stop in marks, tiling, ops))

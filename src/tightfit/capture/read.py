@@ -1,4 +1,6 @@
-"""Turns Dynamo's graph into a `Graph`, by running it once on fake tensors and watching what each call does."""
+"""Turns Dynamo's graph into a `Graph`, by running it once on fake tensors and watching what each
+call does.
+"""
 
 import contextlib
 import operator
@@ -79,7 +81,9 @@ class _Watcher(_torch.TorchDispatchMode):
         op.heavy += bool(_HEAVY.search(_torch.operator_name(func)))
         op.random |= torch.Tag.nondeterministic_seeded in getattr(func, "tags", ())
         if getattr(func, "namespace", None) != "prim" and func is not torch.ops.aten.detach.default:
-            alone = torch.Tag.pointwise in getattr(func, "tags", ()) or func is torch.ops.aten._to_copy.default
+            alone = (
+                torch.Tag.pointwise in getattr(func, "tags", ()) or func is torch.ops.aten._to_copy.default
+            )
             op.elementwise = alone and (op.elementwise or not self.calls)
             self.calls += 1
         return func(*args, **kwargs)
@@ -120,7 +124,7 @@ class _Reader:
             if node.op == "placeholder":
                 self.read_input(node, examples[node])
         self.read_body(self.module)
-        outputs = self.named(tuple(self.module.graph.output_node().args[0]))
+        outputs = tuple(self.named(self.module.graph.output_node().args[0]))
         ops = without_dead(self.ops, outputs)
         return Graph(
             tuple(self.inputs),
@@ -145,7 +149,8 @@ class _Reader:
                 self.read_call(node)
 
     def inline(self, node: fx.Node) -> None:
-        body, *given = fx.node.map_arg(node.args, self.values.__getitem__)
+        arguments: Any = fx.node.map_arg(node.args, self.values.__getitem__)
+        body, *given = arguments
         for inner, outer, value in zip(
             body.graph.find_nodes(op="placeholder"), node.args[1:], given, strict=True
         ):

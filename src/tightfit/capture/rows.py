@@ -44,15 +44,23 @@ def rows_of(segment: Segment, ops: Sequence[Op], inputs: Sequence[Op], outputs: 
 
     if not (leading and outputs and all(map(has_rows, outputs)) and all(map(treats_rows_alone, ops))):
         return None
-    if any(one.storages & other.storages for one in outputs for other in (*inputs, *outputs) if other is not one):
+    if any(
+        one.storages & other.storages for one in outputs for other in (*inputs, *outputs) if other is not one
+    ):
         return None
 
     def tile_of(spec: Spec) -> Spec:
         ones = (1,) * (len(leading) - 1)
-        return replace(spec, shape=(symbol(0), *ones, spec.shape[-1]), stride=(*(spec.shape[-1],) * len(leading), 1))
+        return replace(
+            spec, shape=(symbol(0), *ones, spec.shape[-1]), stride=(*(spec.shape[-1],) * len(leading), 1)
+        )
 
     rowed = tuple(position for position, op in enumerate(inputs) if has_rows(op))
-    fixed = [n for p, spec in enumerate(segment.inputs) for n in (spec.shape[-1:] if p in rowed else (*spec.shape, *spec.stride))]
+    fixed = [
+        n
+        for p, spec in enumerate(segment.inputs)
+        for n in (spec.shape[-1:] if p in rowed else (*spec.shape, *spec.stride))
+    ]
     dense = all(spec.is_row_major for spec in (*segment.outputs, *(segment.inputs[p] for p in rowed)))
     if not dense or not all(isinstance(size, int) for size in fixed):
         return None

@@ -102,7 +102,7 @@ def _signature(arguments: Any) -> Any:
             inner = getattr(module, node.target) if node.op == "get_attr" else None
             target = node.target if node.op.startswith("call") else None
             subgraphs.append(
-                (target, _signature((fx.node.map_arg((node.args, node.kwargs), numbers.get), inner)))
+                (target, _signature((fx.node.map_arg((node.args, node.kwargs), numbers.__getitem__), inner)))
             )
 
     def exact(item: Any) -> Any:

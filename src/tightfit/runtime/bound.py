@@ -26,7 +26,9 @@ class Bound:
         self.menus: list[Menu] = []
         for site in self.sites:
             try:
-                self.menus.append(library.menu(site.segment, tuple(sizes[symbol] for symbol in site.symbols), site.tiling))
+                self.menus.append(
+                    library.menu(site.segment, tuple(sizes[symbol] for symbol in site.symbols), site.tiling)
+                )
             except Untraceable as error:
                 raise SiteUntraceable(site, str(error)) from error
         self.roots = len(program.inputs)

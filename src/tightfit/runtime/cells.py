@@ -1,5 +1,6 @@
-"""What a forward leaves behind. References point only upstream, so what no backward can reach is freed at once.
+"""What a forward leaves behind.
 
+References point only upstream, so what no backward can reach is freed at once.
 Nothing here holds a tensor that has a `grad_fn`, which would close a cycle through the autograd graph.
 """
 

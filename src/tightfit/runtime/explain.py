@@ -75,7 +75,10 @@ class Verdict:
         )
 
     def refusal(self, remedies: list[str], partial: bool) -> BudgetError:
-        """For the leanest decision, which still does not fit. `partial`: the step has only been seen in part."""
+        """For the leanest decision, which still does not fit.
+
+        `partial`: the step has only been seen in part.
+        """
         needed, parts = self.total(self.decision.outcome.peak_bytes), self.at_peak()
         if needed == self.step_bytes:
             weights = parts["weights"]
@@ -96,8 +99,8 @@ def budget_error(
     if amount == budget:
         amount, budget = f"{needed:,} bytes", f"{room.budget:,} bytes"
     return BudgetError(
-        f"fit: the step needs {'at least ' if partial else ''}{amount} but the budget is {budget} ({listed(parts)}); "
-        f"raise the budget, or {', or '.join(advice)}",
+        f"fit: the step needs {'at least ' if partial else ''}{amount} but the budget is {budget} "
+        f"({listed(parts)}); raise the budget, or {', or '.join(advice)}",
         room.budget,
         needed,
     )

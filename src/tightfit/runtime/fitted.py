@@ -143,7 +143,9 @@ class Fitted:
         return self.device
 
     def run(self, args: Any, kwargs: Any, written: list[tuple[Tensor, Tensor]] | None) -> tuple[Any, Scope]:
-        """With `written` it is a trial, which adds each tensor that it changes, and the old value, to that list."""
+        """With `written` it is a trial, which adds each tensor that it changes, and the old value,
+        to that list.
+        """
         self._dynamo = self._dynamo or self._capture()
         scope = Scope(self, self.find_device(args, kwargs), _tensors_in(args, kwargs), written)
         token, built = _scope.set(scope), self._built()

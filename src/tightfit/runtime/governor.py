@@ -169,7 +169,10 @@ class Governor:
         return bound.keeping_nothing(), False
 
     def _check_alone(self, bound: Bound, first: int) -> int:
-        """Refuse a program that could not run even if it were the whole step. Returns its unconstrained peak."""
+        """Refuse a program that could not run even if it were the whole step.
+
+        Returns its unconstrained peak.
+        """
         notes = self._scope.notes
         entry = notes.entries[-1]
         assert isinstance(entry, Visit)

@@ -93,7 +93,9 @@ class CapturedGraph:
     ) -> tuple[_Layout, dict[Program, Bound]]:
         marks_only = fitted.options.budget.given
         if kinds not in self._layouts:
-            self._layouts[kinds] = _Layout(with_heads_together(masks.specialised(graph, self._probe, kinds)), {}, marks_only)
+            self._layouts[kinds] = _Layout(
+                with_heads_together(masks.specialised(graph, self._probe, kinds)), {}, marks_only
+            )
             self._report(fitted, self._layouts[kinds])
         while True:
             layout = self._layouts[kinds]
@@ -152,7 +154,7 @@ def _run_eagerly(graph: Graph, op: Op, values: dict[Op, Any], sizes: dict[Expr, 
 def _writes_to_an_alias(bound: Bound, values: dict[Op, Any]) -> bool:
     """Segments were traced for inputs that do not overlap, and Dynamo does not check that."""
     sharing: dict[int, list[Tensor]] = {}
-    inputs = [values.get(op) for op in bound.program.inputs]
+    inputs: list[Any] = [values.get(op) for op in bound.program.inputs]
     for tensor in filter(lambda value: value is not None, inputs):
         sharing.setdefault(_torch.storage_id(tensor), []).append(tensor)
     written = (inputs[slot] for slot in bound.updated if slot < bound.roots and inputs[slot] is not None)

@@ -23,7 +23,9 @@ _MODIFIED = (
 
 
 def attach(call: Call, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
-    """The outputs as the rest of the step sees them: other tensors than ours, with the call as their history."""
+    """The outputs as the rest of the step sees them: other tensors than ours, with the call as
+    their history.
+    """
     traits = call.run.bound.menus[call.index].traits
     attached = [output.detach() for output in outputs]
     if traits.differentiable_inputs:
@@ -115,7 +117,9 @@ def _laid_out(tangent: Tensor | None, spec: Spec) -> Tensor | None:
 def _differentiably(
     ctx: Any, call: Call, menu: Menu, given: Sequence[Tensor | None]
 ) -> Sequence[Tensor | None]:
-    """For `create_graph`: run the segment again in eager autograd, from inputs that have their history back."""
+    """For `create_graph`: run the segment again in eager autograd, from inputs that have their
+    history back.
+    """
     traits, name = menu.traits, call.run.bound.sites[call.index].name
     if not traits.replayable or not traits.twice_differentiable:
         raise RuntimeError(
@@ -130,7 +134,7 @@ def _differentiably(
     histories = dict(zip(computed, ctx.saved_tensors, strict=True))
     for position, (node, _) in edges.items():
         # A view stops the gradient here, where an input's history leads to another input.
-        source = histories[position] if position in histories else node.variable
+        source = node.variable if hasattr(node, "variable") else histories[position]
         inputs[position] = source.view_as(source)
     for position in traits.updated_inputs:
         inputs[position] = inputs[position].clone()

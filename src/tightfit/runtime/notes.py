@@ -16,7 +16,8 @@ from tightfit.runtime.run import Run
 from tightfit.runtime.script import Entry, Hold, Leaf, Record, Stretch, Visit, length
 
 _TO_THE_END = 1 << 60
-# A cross-entropy outside the fitted call holds this many tensors of its input's size, in forward and backward.
+# A cross-entropy outside the fitted call holds this many tensors of its input's size, in forward
+# and backward.
 _LOSS_COPIES = (2, 3)
 
 
@@ -58,13 +59,16 @@ class Notes:
                     block.maybe_saved = True
             for tensor in sources:
                 self._gradient(tensor, self.calls, self.calls + 1)
-            # Its tangent, its gradients, and as much again for sums and copies. A weight's gradient is a leaf's.
+            # Its tangent, its gradients, and as much again for sums and copies. A weight's gradient
+            # is a leaf's.
             flowing = [t for t in (*sources, *made) if t.grad_fn is not None or not t.requires_grad]
             own = sum(t.nbytes for t in flowing if t.device == self.ledger.device and not _of_a_weight(t))
             self._backward_bytes = max(self._backward_bytes, 1, own + own // 2)
 
     def _gradient(self, tensor: Tensor, start: int, stop: int) -> None:
-        """The calls from `start` up to `stop` read `tensor`; a gradient for it waits until its maker's turn."""
+        """The calls from `start` up to `stop` read `tensor`; a gradient for it waits until its
+        maker's turn.
+        """
         if tensor.device != self.ledger.device:
             return
         if tensor.is_leaf:

@@ -64,7 +64,10 @@ class Room:
     def gradients(
         self, leaves: Collection[Leaf], detained: bool, waiting: Collection[int] = ()
     ) -> Iterator[Hold]:
-        """`detained`: a whole gradient will not go into `.grad` at once. `waiting`: ids of those that exist."""
+        """`detained`: a whole gradient will not go into `.grad` at once.
+
+        `waiting`: ids of those that exist.
+        """
         leaving: set[int] = set()
         for footprint, ids in self.residents.sharded:
             yield Hold(footprint.backward_bytes, 0, _WHOLE_BACKWARD)

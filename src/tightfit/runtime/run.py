@@ -229,7 +229,9 @@ class Run:
         )
 
     def reach(self, call: Call) -> None:
-        """Backward has come to `call`: give it its inputs and saved tensors, and let go of what it has passed."""
+        """Backward has come to `call`: give it its inputs and saved tensors, and let go of what it
+        has passed.
+        """
         index, group = call.index, self._groups[call.index]
         if self._pass == self.scope.passes and index >= self._reached and not self.scope.keeps_caches:
             self.drop()  # the engine took another order than the reverse of forward's
@@ -280,8 +282,9 @@ class Run:
             if cell.watch is not None and not cell.copied and not renewable and cell.watch.changed:
                 assert cell.tensor is not None
                 raise RuntimeError(
-                    f"fit: backward recomputes {site.name} from a tensor of shape {list(cell.tensor.shape)}, which "
-                    "was modified by an inplace operation after forward; change it after backward, or change a copy"
+                    f"fit: backward recomputes {site.name} from a tensor of shape {list(cell.tensor.shape)}, "
+                    "which was modified by an inplace operation after forward; change it after backward, "
+                    "or change a copy"
                 )
 
     def hand_over(self, call: Call) -> tuple[list[Tensor | None], list[Tensor]]:

@@ -87,7 +87,10 @@ class Scheduler:
         return planner
 
     def decide(self, script: Script, terms: Terms, room_bytes: int | None) -> Decision | None:
-        """The fastest schedule within the room, or the leanest if the room is None. Its variants are ready."""
+        """The fastest schedule within the room, or the leanest if the room is None.
+
+        Its variants are ready.
+        """
         while True:
             planner = self.planner(script, terms)
             schedule = planner.leanest if room_bytes is None else planner.within(room_bytes)

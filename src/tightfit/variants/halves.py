@@ -87,7 +87,7 @@ class _Builder:
 
     def zeros(self, node: fx.Node) -> fx.Node:
         spec = Spec.of(node.meta["val"]).map(self.size)
-        options = {"dtype": spec.dtype, "device": spec.device}
+        options: dict[str, Any] = {"dtype": spec.dtype, "device": spec.device}
         empty = self.graph.call_function(aten.empty_strided.default, (spec.shape, spec.stride), options)
         zeros = self.graph.call_function(aten.zero_.default, (empty,))
         empty.meta, zeros.meta = {"val": node.meta["val"]}, {"val": node.meta["val"]}

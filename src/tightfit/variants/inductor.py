@@ -1,4 +1,6 @@
-"""The Inductor engine: a graph is compiled when a plan first wants it, for as many sizes as its code holds for."""
+"""The Inductor engine: a graph is compiled when a plan first wants it, for as many sizes as its
+code holds for.
+"""
 
 import logging
 from collections.abc import Callable, Sequence

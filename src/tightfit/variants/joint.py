@@ -43,7 +43,10 @@ class Traits:
 
 @dataclass(frozen=True)
 class Joint:
-    """A graph from sizes, inputs and tangents to outputs, updated inputs and gradients. It changes nothing."""
+    """A graph from sizes, inputs and tangents to outputs, updated inputs and gradients.
+
+    It changes nothing.
+    """
 
     module: fx.GraphModule
     traits: Traits
@@ -194,7 +197,7 @@ class _Tracer:
         if any(written) or decompositions is not None:
             module = self.functionalise(module, updated, decompositions)
         nodes = list(module.graph.nodes)
-        results = list(module.graph.output_node().args[0])
+        results: Any = module.graph.output_node().args[0]
         given, changed = len(self.segment.outputs), len(self.segment.outputs) + len(updated)
         return Joint(
             module,
@@ -203,9 +206,9 @@ class _Tracer:
             nodes[:count],
             nodes[count:stop],
             nodes[stop : stop + len(self.outputs)],
-            results[:given],
-            results[given:changed],
-            results[changed:],
+            list(results[:given]),
+            list(results[given:changed]),
+            list(results[changed:]),
             self.symbols,
             self.hints,
             _torch.assumptions(self.mode, self.sizes),

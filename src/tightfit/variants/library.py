@@ -6,12 +6,10 @@ from dataclasses import dataclass
 import torch
 
 from tightfit import _torch
-from tightfit.capture.ops import Spec
-from tightfit.capture.segment import Segment, sizes_by_symbol
 from tightfit.capture.heads import Head
+from tightfit.capture.ops import Spec
 from tightfit.capture.rows import Rows
-from tightfit.variants.tiled_head import tiled_heads
-from tightfit.variants.tiled_rows import tiled_rows
+from tightfit.capture.segment import Segment, sizes_by_symbol
 from tightfit.device.rates import Rates, nominal_rates, rates_of
 from tightfit.variants.aten import AtenGraph
 from tightfit.variants.inductor import InductorGraph
@@ -19,6 +17,8 @@ from tightfit.variants.joint import Traits, trace
 from tightfit.variants.nodes import storages
 from tightfit.variants.partition import save_sets
 from tightfit.variants.sizes import Sizer
+from tightfit.variants.tiled_head import tiled_heads
+from tightfit.variants.tiled_rows import tiled_rows
 from tightfit.variants.variant import Engine, Partition, Traced, Variant
 
 
@@ -61,7 +61,8 @@ class Library:
         lean = Traced(partitions[0], sizes, rates, None)
         lean.prepare()
         tiled = [] if tiling is None else self._tiled(segment, sizes, tiling, joint.traits, rates)
-        variants = (*tiled, lean, *(Traced(partition, sizes, rates, lean) for partition in partitions[1:]))
+        others = [Traced(partition, sizes, rates, lean) for partition in partitions[1:]]
+        variants: tuple[Variant, ...] = (*tiled, lean, *others)
         size = Sizer(joint.symbols, sizes)
         tangents = tuple(Spec.of(node.meta["val"]).map(size) for node in joint.tangents)
         output_bytes = tuple(size(*storages(node).values()) for node in joint.outputs)

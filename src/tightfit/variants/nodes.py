@@ -47,7 +47,7 @@ def is_random(node: fx.Node) -> bool:
     for position, argument in enumerate(_torch.schema(node.target).arguments):
         if argument.name == "dropout_p":
             given = node.args[position] if position < len(node.args) else node.kwargs.get("dropout_p", 0)
-            return given != 0
+            return bool(given != 0)
     return True
 
 

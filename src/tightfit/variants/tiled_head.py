@@ -21,13 +21,17 @@ _TILE_ROWS = (128, 512, 2048)
 Variants = Callable[[int], Sequence[Variant]]  # of the tile segment, for a number of rows
 
 
-def tiled_heads(head: Head, inputs: Sequence[Spec], loss: Spec, tiles: Variants, rates: Rates) -> list[Variant]:
+def tiled_heads(
+    head: Head, inputs: Sequence[Spec], loss: Spec, tiles: Variants, rates: Rates
+) -> list[Variant]:
     rows = math.prod(inputs[head.labels].shape)
     # Without the caller's loss scale, gradients in float16 would underflow.
     early = head.reduction != "none" and head.tile.inputs[0].dtype is not torch.float16
     sizes = [size for size in _TILE_ROWS if 2 * size <= rows]
     # A late one holds the least during forward, so the smallest of those comes first.
-    ways = [(size, False) for size in (sizes[:1] if early else sizes)] + [(size, True) for size in sizes if early]
+    ways = [(size, False) for size in (sizes[:1] if early else sizes)] + [
+        (size, True) for size in sizes if early
+    ]
     return [_TiledHead(head, inputs, loss, tiles, rates, *way) for way in ways]
 
 
@@ -43,7 +47,14 @@ class _TiledHead:
     gradient_strides: Sequence[tuple[int, ...]] = ()
 
     def __init__(
-        self, head: Head, inputs: Sequence[Spec], loss: Spec, tiles: Variants, rates: Rates, size: int, early: bool
+        self,
+        head: Head,
+        inputs: Sequence[Spec],
+        loss: Spec,
+        tiles: Variants,
+        rates: Rates,
+        size: int,
+        early: bool,
     ) -> None:
         self.name = f"tile by {size} rows" if early else f"tile by {size} rows, twice"
         self._head, self._specs, self._loss, self._rates = head, inputs, loss, rates
@@ -53,7 +64,7 @@ class _TiledHead:
         self._wide = torch.promote_types(self._dtype, torch.float32)
         self._tiles = {count: tiles(count) for count in {size, self._rows % size or size}}
         self._wanted = [position for position, spec in enumerate(inputs) if spec.requires_grad]
-        self.private_saved = range(len(self._wanted) if early else 0)
+        self.private_saved: Sequence[int] = range(len(self._wanted) if early else 0)
         self.inputs_read = frozenset(() if early else range(len(inputs)))
         self.spends_saved = early
 
@@ -71,7 +82,9 @@ class _TiledHead:
         width, classes = features.shape[-1], head.tile.inputs[0].shape[-1]
         lean, full = (self._tiles[self._size][index].option(()) for index in (0, -1))
         logits = self._size * classes * self._dtype.itemsize
-        narrow = self._dtype is not self._wide and features.device.type == "cpu"  # products then widen their copies
+        narrow = (
+            self._dtype is not self._wide and features.device.type == "cpu"
+        )  # products then widen their copies
         fixed = 24 * self._rows + 4 * self._size * width * self._wide.itemsize
         fixed += (weight.dtype is not self._dtype) * classes * width * self._dtype.itemsize
         fixed += (not features.is_row_major) * features.nbytes
@@ -79,7 +92,11 @@ class _TiledHead:
         sums = sum(math.prod(spec.shape) * self._wide.itemsize for spec in parameters)
         gradients = sums + features.requires_grad * features.nbytes
         tile_forward = logits + max(2 * logits * narrow, lean.forward_bytes)
-        tile_both = logits + max(2 * logits * narrow, full.forward_bytes, full.backward_bytes - logits * (0 not in self._tiles[self._size][-1].inputs_read))
+        tile_both = logits + max(
+            2 * logits * narrow,
+            full.forward_bytes,
+            full.backward_bytes - logits * (0 not in self._tiles[self._size][-1].inputs_read),
+        )
         narrowed = sum(spec.nbytes for spec in parameters if spec.dtype is not self._wide)
         count = math.ceil(self._rows / self._size)
         speed = rates.half_flops_per_ns if self._dtype.itemsize == 2 else rates.flops_per_ns
@@ -87,12 +104,30 @@ class _TiledHead:
         product += count * (3 * rates.launch_ns + classes * width * self._dtype.itemsize / rates.bytes_per_ns)
         share = self._rows / self._size
         products = 1 + features.requires_grad + weight.requires_grad
-        both_ns = products * product + share * (full.forward_ns + full.backward_ns) + 2 * count * sums / rates.bytes_per_ns
+        both_ns = (
+            products * product
+            + share * (full.forward_ns + full.backward_ns)
+            + 2 * count * sums / rates.bytes_per_ns
+        )
         if self._early:
             scaling_ns = round(2 * gradients / rates.bytes_per_ns)
-            return Option(self.name, round(both_ns), scaling_ns, gradients, fixed + gradients + tile_both, gradients + narrowed)
+            return Option(
+                self.name,
+                round(both_ns),
+                scaling_ns,
+                gradients,
+                fixed + gradients + tile_both,
+                gradients + narrowed,
+            )
         backward = gradients + max(fixed + tile_both, narrowed)
-        return Option(self.name, round(product + share * lean.forward_ns), round(both_ns), 0, fixed + tile_forward, backward)
+        return Option(
+            self.name,
+            round(product + share * lean.forward_ns),
+            round(both_ns),
+            0,
+            fixed + tile_forward,
+            backward,
+        )
 
     def _denominator(self, inputs: Sequence[Any]) -> Tensor | int:
         head = self._head
@@ -108,7 +143,9 @@ class _TiledHead:
         """Each tile's place among the labels, and its rows among the features."""
         picked = None
         if self._head.selections:
-            picked = torch.arange(features.shape[:-1].numel(), device=features.device).view(*features.shape[:-1], 1)
+            picked = torch.arange(features.shape[:-1].numel(), device=features.device).view(
+                *features.shape[:-1], 1
+            )
             for selection in self._head.selections:
                 picked = picked[selection]
             picked = picked.reshape(-1)
@@ -127,14 +164,19 @@ class _TiledHead:
         others = [] if head.class_weight is None else [inputs[head.class_weight]]
         losses = features.new_empty(self._rows, dtype=self._loss.dtype)
         sums: dict[int | None, Tensor] = {
-            p: features.new_zeros(features.shape) if p == head.features else torch.zeros_like(inputs[p], dtype=self._wide)
+            p: features.new_zeros(features.shape)
+            if p == head.features
+            else torch.zeros_like(inputs[p], dtype=self._wide)
             for p in (self._wanted if tangents is not None else ())
         }
         for place, rows in self._pieces(features):
             part = flat[rows].to(self._dtype)
             variant = self._tiles[len(part)][0 if tangents is None else -1]
             given: list[Any] = [torch.nn.functional.linear(part, weight, bias), labels[place], *others]
-            again = [tensor if position in variant.inputs_read and tangents is not None else None for position, tensor in enumerate(given)]
+            again = [
+                tensor if position in variant.inputs_read and tangents is not None else None
+                for position, tensor in enumerate(given)
+            ]
             (losses[place],), _, saved = variant.forward(given)
             if tangents is not None:
                 (slope,) = variant.backward(again, saved, [tangents[place].contiguous()])
@@ -143,7 +185,9 @@ class _TiledHead:
                 del slope
         return losses, list(sums.values())
 
-    def _add_gradients(self, sums: dict[int | None, Tensor], slope: Tensor, part: Tensor, weight: Tensor, rows: Any) -> None:
+    def _add_gradients(
+        self, sums: dict[int | None, Tensor], slope: Tensor, part: Tensor, weight: Tensor, rows: Any
+    ) -> None:
         head = self._head
         if head.features in sums:
             total = sums[head.features]
@@ -161,7 +205,11 @@ class _TiledHead:
         losses, gradients = self._sweep(inputs, self._spread(one, inputs) if self._early else None)
         if self._head.reduction == "none":
             return [losses.view(self._loss.shape)], (), []
-        return [(losses.sum(dtype=self._wide) / self._denominator(inputs)).to(self._loss.dtype)], (), gradients
+        return (
+            [(losses.sum(dtype=self._wide) / self._denominator(inputs)).to(self._loss.dtype)],
+            (),
+            gradients,
+        )
 
     def backward(
         self, inputs: list[Tensor | None], saved: list[Tensor], tangents: list[Tensor | None]
@@ -172,4 +220,6 @@ class _TiledHead:
             gradients = [gradient.mul_(tangent) for gradient in saved]
         else:
             gradients = self._sweep(inputs, self._spread(tangent, inputs))[1]
-        return [gradient.to(self._specs[p].dtype) for p, gradient in zip(self._wanted, gradients, strict=True)]
+        return [
+            gradient.to(self._specs[p].dtype) for p, gradient in zip(self._wanted, gradients, strict=True)
+        ]

@@ -19,7 +19,12 @@ _FEWEST_ROWS = 256  # in a tile; below that matrix products slow down
 
 
 def tiled_rows(
-    rows: Rows, inputs: Sequence[Spec], outputs: Sequence[Spec], wanted: Sequence[int], tiles: Variants, rates: Rates
+    rows: Rows,
+    inputs: Sequence[Spec],
+    outputs: Sequence[Spec],
+    wanted: Sequence[int],
+    tiles: Variants,
+    rates: Rates,
 ) -> list[Variant]:
     count = math.prod(outputs[0].shape[:-1])
     if count < _TILES * _FEWEST_ROWS:
@@ -72,7 +77,10 @@ class _TiledRows:
             round(share * tile.backward_ns + (2 * flowing + 3 * share * sums) / self._rates.bytes_per_ns),
             0,
             outputs + tile.forward_bytes,
-            flowing + sums + tile.backward_bytes + max((2 * spec.nbytes for spec in weights if spec.dtype.itemsize < 4), default=0),
+            flowing
+            + sums
+            + tile.backward_bytes
+            + max((2 * spec.nbytes for spec in weights if spec.dtype.itemsize < 4), default=0),
         )
 
     def _places(self) -> Iterator[tuple[slice, Variant]]:

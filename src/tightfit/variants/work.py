@@ -34,7 +34,7 @@ class Work:
 
 
 def _operands(node: fx.Node) -> list[Tensor]:
-    return [tensor for read in fx.node.map_arg(node.all_input_nodes, tensors) for tensor in read]
+    return [tensor for read in node.all_input_nodes for tensor in tensors(read)]
 
 
 def _distinct_bytes(spec: Spec) -> Expr:
