@@ -61,6 +61,18 @@ def prune(folder: Location, keep: int) -> None:
                     _remove_files(child, ids)
 
 
+def committed(folder: Location) -> list[Path | str]:
+    """Return the committed checkpoints directly inside `folder`, newest first."""
+    return [entry.folder.location for entry in _survey(folder_at(folder))[0]]
+
+
+def remove(path: Location) -> None:
+    """Remove the checkpoint at `path`, if any: tightfit's own files, and the folder if that is all."""
+    folder = folder_at(path)
+    with failing_as(f"cannot remove {folder}"):
+        _remove_checkpoint(folder, folder.sizes())
+
+
 def _survey(parent: Folder) -> tuple[list[_Entry], list[tuple[Folder, dict[str, str]]]]:
     """Return the committed checkpoints, newest first, and the folders with only debris."""
     entries, unfinished = [], []
@@ -102,11 +114,15 @@ def _remove(entry: _Entry) -> None:
         if MANIFEST in folder.sizes():
             warnings.warn(f"prune leaves {folder} alone: {error}", stacklevel=3)
         return
+    _remove_checkpoint(folder, entry.sizes)
+
+
+def _remove_checkpoint(folder: Folder, names: Iterable[str]) -> None:
     # The manifest goes first, so that a kill leaves debris and never a checkpoint with holes.
     folder.remove(MANIFEST)
     with suppress(FileNotFoundError):
         folder.sync()
-    _remove_files(folder, commit.ids_of(entry.sizes))
+    _remove_files(folder, commit.ids_of(names))
 
 
 def _remove_files(folder: Folder, names: Iterable[str]) -> None:

@@ -209,6 +209,13 @@ class ShardedOptimizer(Optimizer):
             torch._foreach_mul_(tensors, (max_norm / (norm + 1e-6)).clamp(max=1.0))
         return norm
 
+    @torch.no_grad()
+    def _clip_values(self, limit: float) -> None:
+        """Clamp each element of the averaged gradients. Every rank calls it."""
+        for param in self._settle():
+            for tensor in gradients.tensors_in(param.grad):
+                tensor.clamp_(-limit, limit)
+
     @contextmanager
     def no_sync(self) -> Iterator[None]:
         """Let backwards inside add up whole gradients on each rank, without communicating."""

@@ -1,0 +1,1 @@
+"""`shard` and tightfit's checkpoints inside other libraries' training loops. Each module needs its extra."""

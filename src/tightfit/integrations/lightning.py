@@ -1,0 +1,234 @@
+"""A Lightning strategy with `shard` in place of DDP, and with tightfit's checkpoints.
+
+A checkpoint is a folder with three entries: "state_dict", "optimizer_states", and "lightning" for the rest
+of Lightning's dict. All but the optimizers pass through Lightning's hooks as ordinary values.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fsspec.core import url_to_fs
+from torch.optim import Optimizer
+
+from tightfit.api import stats_of
+from tightfit.checkpoint import history
+from tightfit.checkpoint.errors import CheckpointError
+from tightfit.checkpoint.loading import load
+from tightfit.checkpoint.policies import Policy
+from tightfit.checkpoint.saving import save
+from tightfit.checkpoint.team import everyone
+from tightfit.integrations.pickles import packed, unpacked
+from tightfit.integrations.sharding import Sharding
+from tightfit.zero.optimizer import ShardedOptimizer
+
+try:
+    from lightning.pytorch import Trainer
+    from lightning.pytorch.core.optimizer import LightningOptimizer
+    from lightning.pytorch.plugins import TorchCheckpointIO
+    from lightning.pytorch.strategies import DDPStrategy
+    from lightning.pytorch.trainer.states import TrainerFn
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        f"tightfit.integrations.lightning needs {error.name}: pip install 'tightfit[lightning]'",
+        name=error.name,
+    ) from error
+
+__all__ = ["TightfitStrategy"]
+
+_LAUNCH_OPTIONS = (
+    "accelerator",
+    "parallel_devices",
+    "cluster_environment",
+    "precision_plugin",
+    "process_group_backend",
+    "timeout",
+    "start_method",
+)
+
+
+@dataclass(frozen=True)
+class _Unread:
+    """Stands for an optimizer's state, which each rank reads its share of once the optimizer exists."""
+
+    path: str | Path
+    index: int
+
+
+class TightfitStrategy(DDPStrategy):
+    """Launches processes as `DDPStrategy` does, and shards each optimizer of `configure_optimizers`.
+
+    Args:
+        sharding: Keyword arguments for `tightfit.shard`, such as `{"stage": 1}`.
+        checkpoint_policy: The `policy` for `tightfit.save`.
+        launch: `DDPStrategy`'s arguments about processes, such as `timeout` and `start_method`.
+    """
+
+    strategy_name = "tightfit"
+
+    def __init__(
+        self,
+        *,
+        sharding: Mapping[str, Any] | None = None,
+        checkpoint_policy: Policy | None = None,
+        **launch: Any,
+    ) -> None:
+        for name in launch:
+            if name not in _LAUNCH_OPTIONS:
+                raise TypeError(
+                    f"TightfitStrategy: there is no argument {name!r}; it takes sharding, checkpoint_policy, "
+                    f"{', '.join(_LAUNCH_OPTIONS)}"
+                )
+        super().__init__(**launch)
+        self._sharding = Sharding(sharding, "TightfitStrategy", "Trainer(gradient_clip_val=...)")
+        self._policy = checkpoint_policy
+        self._has_trained = False
+
+    # Training
+
+    def configure_ddp(self) -> None:
+        """The sharded optimizers broadcast the weights and average the gradients."""
+
+    def setup(self, trainer: Trainer) -> None:
+        if type(self.checkpoint_io) is not TorchCheckpointIO:
+            raise ValueError(
+                f"TightfitStrategy: it writes checkpoints from all ranks, so the plugin "
+                f"{type(self.checkpoint_io).__name__} would not be used; remove it"
+            )
+        super().setup(trainer)
+        if trainer.state.fn != TrainerFn.FITTING:
+            return
+        # Only now: the base class has moved the optimizers' state to the device, where ours may not belong.
+        assert self.lightning_module is not None
+        self.optimizers = [self._sharding.apply(each, self.lightning_module) for each in self.optimizers]
+        # Clipping belongs to the precision plugin, which the user chooses and which reads whole gradients.
+        vars(self.precision_plugin).update(clip_grad_by_norm=_clip_norm, clip_grad_by_value=_clip_values)
+        self._has_trained = False
+
+    def teardown(self) -> None:
+        for name in ("clip_grad_by_norm", "clip_grad_by_value"):
+            vars(self.precision_plugin).pop(name, None)
+        super().teardown()
+
+    @contextmanager
+    def block_backward_sync(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for optimizer in self.optimizers:
+                stack.enter_context(self._sharding.accumulating(_sharded(optimizer)))
+            yield
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        result = super().training_step(*args, **kwargs)
+        assert self.lightning_module is not None
+        skipped = result is None and self.lightning_module.automatic_optimization
+        if not (self._has_trained or skipped):
+            self._has_trained = True
+            self._refuse_idle_budget()
+        return result
+
+    def _refuse_idle_budget(self) -> None:
+        try:
+            stats = stats_of(self.lightning_module)
+        except ValueError:  # it is not fitted, though a part of it may be
+            return
+        if not (stats.captures or stats.eager_regions):
+            raise RuntimeError(
+                f"TightfitStrategy: {type(self.lightning_module).__name__} is fitted, but its training_step "
+                "did not call its forward, so the budget does not apply; call self(...) there, or fit the "
+                "module that it does call, as in tightfit.fit(self.model, budget)"
+            )
+
+    # Checkpoints
+
+    def optimizer_state(self, optimizer: Optimizer) -> Any:
+        """The optimizer itself, from which `save` takes each rank's share."""
+        return _sharded(optimizer)
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None
+    ) -> None:
+        if storage_options is not None:
+            raise TypeError(
+                "TightfitStrategy: save_checkpoint takes no storage_options; "
+                "set them in fsspec's configuration"
+            )
+        rest = dict(checkpoint)
+        weights, optimizers = rest.pop("state_dict", {}), rest.pop("optimizer_states", None)
+        state = {
+            "state_dict": packed(weights),
+            "optimizer_states": dict(enumerate(optimizers or ())),
+            "optimizer_count": None if optimizers is None else len(optimizers),
+            "module_versions": packed(getattr(weights, "_metadata", None)),
+            "lightning": packed(rest),
+        }
+        save(filepath, state, policy=self._policy)
+
+    def load_checkpoint(
+        self, checkpoint_path: str | Path, weights_only: bool | None = None
+    ) -> dict[str, Any]:
+        if _is_file(checkpoint_path):
+            return super().load_checkpoint(checkpoint_path, weights_only)
+        wanted = ("state_dict", "optimizer_count", "module_versions", "lightning")
+        saved = load(checkpoint_path, dict.fromkeys(wanted))
+        weights, count, versions, rest = (
+            unpacked(saved[name], weights_only, f"{checkpoint_path}: {name}") for name in wanted
+        )
+        if versions is not None:
+            weights._metadata = versions
+        checkpoint = {**rest, "state_dict": weights}
+        if count is not None:
+            checkpoint["optimizer_states"] = [_Unread(checkpoint_path, index) for index in range(count)]
+        return checkpoint
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        states = checkpoint["optimizer_states"]
+        # An empty list is how a hook asks for fresh optimizers.
+        if states and len(states) != len(self.optimizers):
+            raise CheckpointError(
+                f"TightfitStrategy: the checkpoint has {len(states)} optimizers, "
+                f"but configure_optimizers returned {len(self.optimizers)}"
+            )
+        for optimizer, state in zip(self.optimizers, states, strict=False):
+            if isinstance(state, _Unread):
+                load(state.path, {"optimizer_states": {state.index: optimizer}})
+            else:
+                optimizer.load_state_dict(state)
+
+    def remove_checkpoint(self, filepath: str | Path) -> None:
+        def remove() -> None:
+            if not self.is_global_zero:
+                return
+            if Path(filepath).is_symlink():
+                Path(filepath).unlink()
+            elif _is_file(filepath):
+                self.checkpoint_io.remove_checkpoint(filepath)
+            else:
+                history.remove(filepath)
+
+        everyone().together("TightfitStrategy (removing a checkpoint)", remove)
+
+
+def _is_file(path: str | Path) -> bool:
+    """Then it is a checkpoint of another strategy."""
+    filesystem, name = url_to_fs(str(path))
+    return filesystem.isfile(name)
+
+
+def _sharded(optimizer: Optimizer) -> ShardedOptimizer:
+    inner = optimizer.optimizer if isinstance(optimizer, LightningOptimizer) else optimizer
+    if not isinstance(inner, ShardedOptimizer):
+        raise TypeError(
+            f"TightfitStrategy: this {type(inner).__name__} is not sharded, so its gradients are not "
+            "averaged; return it from configure_optimizers, or pass it through tightfit.shard"
+        )
+    return inner
+
+
+def _clip_norm(optimizer: Optimizer, clip_val: float) -> None:
+    _sharded(optimizer).clip_grad_norm_(clip_val)
+
+
+def _clip_values(optimizer: Optimizer, clip_val: float) -> None:
+    _sharded(optimizer)._clip_values(clip_val)

@@ -1,0 +1,56 @@
+"""The `sharding` argument that the integrations share: options for `shard`, checked before the job starts."""
+
+import inspect
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.optim import Optimizer
+
+from tightfit.zero.optimizer import ShardedOptimizer, shard
+
+_OPTIONS = [
+    name
+    for name, parameter in inspect.signature(shard).parameters.items()
+    if parameter.kind is parameter.KEYWORD_ONLY and name != "max_grad_norm"
+]
+
+
+class Sharding:
+    """`owner` names the class in errors, and `clipping` is its library's own setting for clipping."""
+
+    def __init__(self, options: Mapping[str, Any] | None, owner: str, clipping: str) -> None:
+        if options is not None and not isinstance(options, Mapping):
+            raise TypeError(f'{owner}: sharding must be a dict such as {{"stage": 1}}, not {options!r}')
+        self._options, self._owner = dict(options or {}), owner
+        for name in self._options:
+            if name == "max_grad_norm":
+                raise ValueError(f"{owner}: sharding cannot have max_grad_norm; set {clipping}")
+            if name not in _OPTIONS:
+                raise ValueError(f"{owner}: sharding has {name!r}, but takes only {', '.join(_OPTIONS)}")
+
+    def apply(self, optimizer: Optimizer, model: nn.Module) -> ShardedOptimizer:
+        if isinstance(optimizer, ShardedOptimizer):
+            if self._options:
+                raise ValueError(
+                    f"{self._owner}: the optimizer is sharded already, so sharding={self._options} would "
+                    "have no effect; give those options to tightfit.shard, or pass a plain optimizer"
+                )
+            return optimizer
+        group = self._options.get("group")
+        if isinstance(group, dist.ProcessGroup | DeviceMesh) and group.size() != dist.get_world_size():
+            raise ValueError(
+                f"{self._owner}: sharding's group has {group.size()} of the {dist.get_world_size()} ranks, "
+                "but gradients must be averaged over all; to shard over fewer, pass a 2-D DeviceMesh"
+            )
+        return shard(optimizer, model, **self._options)
+
+    def accumulating(self, optimizer: ShardedOptimizer) -> AbstractContextManager[None]:
+        """The context for a backward that no step follows.
+
+        Stage 1 holds whole gradients anyway, so it can skip the traffic. At stage 2 that would undo the saving.
+        """
+        return optimizer.no_sync() if self._options.get("stage") == 1 else nullcontext()

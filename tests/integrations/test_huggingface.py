@@ -1,0 +1,196 @@
+"""tightfit's Trainer, against the stock one."""
+
+import shutil
+from types import SimpleNamespace
+
+import peft
+import pytest
+import torch
+import torch.distributed as dist
+import transformers as hf
+from integrations.jobs import (
+    assert_same_weights,
+    language_model,
+    launched,
+    names_in,
+    padded,
+    sentences,
+    weights_of,
+)
+from ranks import on_ranks, shared
+
+import tightfit
+from tightfit.checkpoint.manifest import MANIFEST
+from tightfit.integrations.huggingface import Trainer
+
+MAX_NORM = 0.5
+
+
+def trainer_for(folder, model, kind=Trainer, own=None, **changes):
+    """Each step sees the same 8 sentences on any number of ranks, and an epoch has 4 steps."""
+    settings = {
+        "use_cpu": True,
+        "max_steps": 6,
+        "per_device_train_batch_size": 2 if dist.is_initialized() else 4,
+        "gradient_accumulation_steps": 2,
+        "learning_rate": 1e-2,
+        "adam_epsilon": 1e-4,  # or Adam would blow up rounding errors in the smallest gradients
+        "weight_decay": 0.1,
+        "max_grad_norm": MAX_NORM,
+        "logging_steps": 1,
+        "save_steps": 1,
+        "disable_tqdm": True,
+    }
+    return kind(
+        model=model,
+        args=hf.TrainingArguments(str(folder), **settings | changes),
+        train_dataset=sentences(),
+        eval_dataset=sentences(6),
+        data_collator=padded,
+        **(own or {}),
+    )
+
+
+def train(folder, resume=None, *, budget=None, dropout=0.0, lora=False, **options):
+    model = language_model(attention_dropout=dropout)
+    if lora:
+        model = peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj"]))
+    if budget:
+        tightfit.fit(model, budget, outputs=["loss"])
+    with launched():
+        trainer = trainer_for(folder, model, **options)
+        trainer.train(resume)
+    steps = [entry for entry in trainer.state.log_history if "loss" in entry]
+    state = trainer.optimizer.state.values()
+    return SimpleNamespace(
+        weights=weights_of(model),
+        losses=[entry["loss"] for entry in steps],
+        norms=[entry["grad_norm"] for entry in steps],
+        state_bytes=sum(value.nbytes for each in state for value in each.values() if value.ndim),
+        fitted_steps=budget and tightfit.stats_of(model).steps,
+        best=trainer.state.best_model_checkpoint,
+    )
+
+
+def assert_same_run(ours, theirs):
+    assert ours.losses == pytest.approx(theirs.losses, rel=1e-5)
+    assert ours.norms == pytest.approx(theirs.norms, rel=1e-4)
+    assert_same_weights(ours.weights, theirs.weights)
+
+
+@pytest.fixture(scope="module")
+def stock(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("stock")
+    run = train(folder, kind=hf.Trainer)
+    assert min(run.norms) > MAX_NORM, "every step must be clipped"
+    run.folder = folder
+    return run
+
+
+def test_two_fitted_ranks_shard_clip_and_rotate_and_one_process_resumes(stock, tmp_path):
+    for run in shared(2).run(train, tmp_path, budget="min", save_total_limit=4):
+        assert_same_run(run, stock)
+        assert run.fitted_steps == 12
+        assert run.state_bytes == pytest.approx(stock.state_bytes / 2, rel=0.02)
+    assert names_in(tmp_path) == [f"checkpoint-{step}" for step in (3, 4, 5, 6)]
+    assert_same_weights(
+        weights_of(hf.AutoModelForCausalLM.from_pretrained(tmp_path / "checkpoint-6")), stock.weights
+    )
+    assert_same_run(train(tmp_path / "resumed", tmp_path / "checkpoint-3"), stock)
+
+
+def test_two_ranks_resume_one_process_past_an_unfinished_save(stock, tmp_path):
+    assert_same_run(train(tmp_path, save_steps=2), stock)
+    shutil.rmtree(tmp_path / "checkpoint-6")
+    (tmp_path / "checkpoint-4" / MANIFEST).unlink()
+    with pytest.raises(tightfit.CheckpointError, match=r"checkpoint-4.*its save did not finish"):
+        train(tmp_path, tmp_path / "checkpoint-4")
+    options = {"save_steps": 2, "save_total_limit": 2, "own": {"sharding": {"stage": 1}}}
+    for run in shared(2).run(train, tmp_path, True, **options):
+        assert_same_run(run, stock)
+    assert names_in(tmp_path) == ["checkpoint-4", "checkpoint-6"]
+    assert tightfit.load(tmp_path / "checkpoint-4")["step"] == 4
+
+
+def test_two_ranks_resume_a_stock_checkpoint(stock, tmp_path):
+    for run in shared(2).run(train, tmp_path, stock.folder / "checkpoint-3", save_strategy="no"):
+        assert_same_run(run, stock)
+
+
+def test_lora_with_dropout_and_bf16_matches_ddp_and_resumes_exactly(tmp_path):
+    options = {"lora": True, "dropout": 0.3, "bf16": True, "max_grad_norm": 0, "save_steps": 3}
+    ddp, _ = shared(2).run(train, tmp_path / "ddp", kind=hf.Trainer, **options)
+    whole, _ = shared(2).run(train, tmp_path, **options)
+    assert whole.losses == pytest.approx(ddp.losses, rel=1e-3)
+    assert whole.norms == pytest.approx(ddp.norms, rel=2e-2)
+    resumed, _ = shared(2).run(train, tmp_path / "resumed", tmp_path / "checkpoint-3", **options)
+    assert_same_weights(resumed.weights, whole.weights, 0)
+    saved = tightfit.load(tmp_path / "checkpoint-6")["model"]
+    assert {"lora" in name for name in saved} == {True}
+    adapted = peft.PeftModel.from_pretrained(language_model(), tmp_path / "checkpoint-6")
+    assert_same_weights(weights_of(adapted), whole.weights, 0)
+
+
+def test_rotation_spares_the_best_and_what_is_not_a_trainer_checkpoint(stock, tmp_path):
+    tightfit.save(tmp_path / "mine", {"step": 0})
+    # The loss falls, so the first checkpoint has the greatest.
+    choice = {"eval_strategy": "steps", "metric_for_best_model": "loss", "greater_is_better": True}
+    run, _ = shared(2).run(train, tmp_path, save_total_limit=2, load_best_model_at_end=True, **choice)
+    assert names_in(tmp_path) == ["checkpoint-1", "checkpoint-6", "mine"]
+    assert run.best == str(tmp_path / "checkpoint-1")
+    first = hf.AutoModelForCausalLM.from_pretrained(stock.folder / "checkpoint-1")
+    assert_same_weights(run.weights, weights_of(first))
+
+
+def trained_twice(folder, kind):
+    model = language_model()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+    own = {"optimizers": (optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5))}
+    with launched():
+        trainer = trainer_for(folder, model, kind, own, max_steps=2, save_strategy="no")
+        trainer.train()
+        trainer.train()
+    return weights_of(model)
+
+
+def test_the_users_own_optimizer_and_scheduler_through_two_trainings(tmp_path):
+    expected = trained_twice(tmp_path, hf.Trainer)
+    for weights in shared(2).run(trained_twice, tmp_path, Trainer):
+        assert_same_weights(weights, expected)
+
+
+@on_ranks(2)
+def test_a_failed_save_raises_on_every_rank(tmp_path):
+    if dist.get_rank() == 0:
+        (tmp_path / "checkpoint-1").write_text("in the way")
+    with pytest.raises(tightfit.CheckpointError, match=r"on rank 0.*checkpoint-1"):
+        train(tmp_path)
+
+
+def test_the_checkpoint_policy_is_used(tmp_path):
+    train(tmp_path, max_steps=1, own={"checkpoint_policy": tightfit.MaxShardSize("50KB")})
+    sizes = [path.stat().st_size for path in tmp_path.glob("checkpoint-1/tightfit-*.safetensors")]
+    assert len(sizes) > 3 and max(sizes) < 60_000
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"own": {"sharding": 2}}, TypeError, "sharding must be a dict"),
+        ({"own": {"sharding": {"stages": 2}}}, ValueError, "has 'stages', but takes only group, stage"),
+        ({"own": {"sharding": {"max_grad_norm": 1}}}, ValueError, r"set TrainingArguments\(max_grad_norm"),
+        ({"save_on_each_node": True}, ValueError, "save_on_each_node is not supported"),
+        ({"optim": "lomo"}, ValueError, "updates weights during backward"),
+        ({"resume": True}, tightfit.CheckpointError, "no complete tightfit checkpoint"),
+        ({"resume": "nowhere"}, tightfit.CheckpointError, "nowhere, which is not a folder"),
+    ],
+)
+def test_refusals(tmp_path, options, error, message):
+    with pytest.raises(error, match=message):
+        train(tmp_path, **options)
+
+
+def test_resuming_with_another_total_batch_warns(tmp_path):
+    train(tmp_path, max_steps=1)
+    with pytest.warns(UserWarning, match="saved with 8 samples a step, and this run has 4"):
+        train(tmp_path, True, max_steps=2, gradient_accumulation_steps=1)
