@@ -51,6 +51,6 @@ class Sharding:
     def accumulating(self, optimizer: ShardedOptimizer) -> AbstractContextManager[None]:
         """The context for a backward that no step follows.
 
-        Stage 1 holds whole gradients anyway, so it can skip the traffic. At stage 2 that would undo the saving.
+        Stage 1 holds whole gradients anyway, so it can skip the traffic. Stage 2 would lose its saving.
         """
         return optimizer.no_sync() if self._options.get("stage") == 1 else nullcontext()
