@@ -64,6 +64,19 @@ def test_bad_arguments_leave_the_model_alone(arguments, error, message):
 def test_data_parallel_is_refused():
     with pytest.raises(TypeError, match="torchrun"):
         tightfit.fit(nn.DataParallel(models.plain_net()))
+    model = pickle.loads(pickle.dumps(tightfit.fit(nn.Linear(2, 2))))
+    with pytest.raises(TypeError, match="torchrun"):
+        model._replicate_for_data_parallel()
+    tightfit.release(model)
+    assert isinstance(model._replicate_for_data_parallel(), nn.Linear)
+
+
+def test_a_fitted_module_is_found_inside_a_wrapper():
+    inner = tightfit.fit(models.plain_net(), "min")
+    step(outer := nn.Sequential(inner))
+    assert tightfit.plan_of(outer) == tightfit.plan_of(inner)
+    with pytest.raises(ValueError, match="holds 2 fitted modules"):
+        tightfit.plan_of(outer.append(tightfit.fit(nn.Tanh())))
 
 
 def test_an_impossible_budget_is_refused_before_anything_runs():
@@ -85,12 +98,13 @@ def test_an_impossible_budget_is_refused_before_anything_runs():
 
 def test_the_bytes_that_an_error_names_are_enough():
     model = tightfit.fit(models.llama()[0], "min")
-    floor = tightfit.plan_for(model, input_ids=models.tokens(), labels=models.tokens()).floor
+    batch = {"input_ids": models.tokens(), "labels": models.tokens()}
+    floor = tightfit.plan_for(model, **batch).floor
     rebudget(model, floor - 1)
     with pytest.raises(tightfit.BudgetError) as caught:
-        model(input_ids=models.tokens(), labels=models.tokens()).loss.backward()
+        model(**batch).loss.backward()
     rebudget(model, caught.value.needed)
-    model(input_ids=models.tokens(), labels=models.tokens()).loss.backward()
+    model(**batch).loss.backward()
     assert tightfit.plan_of(model).peak == floor
 
 

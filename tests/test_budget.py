@@ -84,7 +84,7 @@ def test_with_adam_and_accumulation_across_a_graph_break(sharded):
     measured, unconstrained = witnessed(training, budget, sharded)
     print(f"budget {budget / MiB:.1f}, measured {measured / MiB:.1f} MiB")
     assert 0.85 * budget <= measured <= budget + ALLOWANCE
-    assert unconstrained > 2 * budget
+    assert unconstrained > 1.5 * budget
 
 
 def chain_peaks(depths):

@@ -6,7 +6,9 @@ Dynamo and Inductor take seconds to import, so the functions that need them impo
 import collections
 import contextlib
 import inspect
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -77,6 +79,73 @@ def base_of(tensor: Tensor) -> Tensor:
 
 def forward_hooks(module: torch.nn.Module) -> dict[int, Any]:
     return module._forward_hooks
+
+
+def input_gradient_hooks(model: torch.nn.Module) -> Sequence[Any]:
+    """The handles that transformers keeps in `enable_input_require_grads`."""
+    return vars(model).get("_require_grads_hooks", ())
+
+
+def members(root: torch.nn.Module) -> tuple[list[torch.nn.Module], list[Tensor]]:
+    """Its modules, parents first, and their parameters and buffers. Every step asks, so it builds no names."""
+    modules, seen = [root], {root}
+    for module in modules:
+        for child in module._modules.values():
+            if child is not None and child not in seen:
+                seen.add(child)
+                modules.append(child)
+    tables = (table for module in modules for table in (module._parameters, module._buffers) if table)
+    return modules, [tensor for table in tables for tensor in table.values() if tensor is not None]
+
+
+def on_replication(module: torch.nn.Module, callback: Callable[[], Any] | None) -> None:
+    """Have `nn.DataParallel` call this in place of copying the module, or with None no longer."""
+    vars(module).pop("_replicate_for_data_parallel", None)
+    if callback is not None:
+        vars(module)["_replicate_for_data_parallel"] = callback
+
+
+def active_ddp() -> torch.nn.parallel.DistributedDataParallel | None:
+    return torch.nn.parallel.DistributedDataParallel._get_active_ddp_module()
+
+
+@dataclass(frozen=True)
+class FsdpGroup:
+    """Weights that FSDP2 gathers together. Bytes are of the whole, gathered tensors."""
+
+    sharded: list[Any]
+    gathered: list[Tensor]
+    buffers: list[Tensor]  # that hold the gathered weights
+    weight_bytes: int
+    gradient_bytes: int
+    reduced_bytes: int  # of the gradients, in the type that they are summed in
+    reshards: bool  # after forward
+    reduces: bool
+
+
+def fsdp_groups(modules: Sequence[torch.nn.Module]) -> list[FsdpGroup]:
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    wrapped: list[Any] = [] if fsdp is None else [m for m in modules if isinstance(m, fsdp.FSDPModule)]
+    found = []
+    for state in dict.fromkeys(module._get_fsdp_state() for module in wrapped):
+        several = hasattr(state, "_fsdp_param_groups")
+        for group in state._fsdp_param_groups if several else filter(None, [state._fsdp_param_group]):
+            params, policy = group.fsdp_params, group.mp_policy
+            sizes = [(p.sharded_param, policy.param_dtype or p.sharded_param.dtype) for p in params]
+            trainable = [(weight.numel(), dtype) for weight, dtype in sizes if weight.requires_grad]
+            found.append(
+                FsdpGroup(
+                    [p.sharded_param for p in params],
+                    [p._unsharded_param for p in params if hasattr(p, "_unsharded_param")],
+                    [buffer for p in params for buffer in p.all_gather_outputs],
+                    sum(weight.numel() * dtype.itemsize for weight, dtype in sizes),
+                    sum(count * dtype.itemsize for count, dtype in trainable),
+                    sum(count * (policy.reduce_dtype or dtype).itemsize for count, dtype in trainable),
+                    group._reshard_after_forward and group.reshard_after_backward,
+                    group.reduce_grads,
+                )
+            )
+    return found
 
 
 def version(tensor: Tensor) -> int:
@@ -257,21 +326,21 @@ class Dynamo:
         if not isolated:
             # Without isolation every fitted model of one class draws on the same count.
             settings["recompile_limit"] = settings["accumulated_recompile_limit"]
-        self._settings = settings
+        self._settings = config.patch(settings)  # made once: each leaves a context variable behind
         self._sizes_seen: Any = None
-        with config.patch(settings):
+        with self._settings:
             self._compiled = torch.compile(function, backend=backend, **options)
         self.breaks: list[tuple[str, Sequence[Any]]] = []  # the reason, and the user's stack
 
     def __call__(self, *args: Any) -> Any:
-        from torch._dynamo import config, pgo, utils
+        from torch._dynamo import pgo, utils
 
         if self._sizes_seen is None:
             self._sizes_seen = collections.defaultdict(pgo.CodeState)
         theirs, pgo._CODE_STATE = pgo._CODE_STATE, self._sizes_seen
         known = len(utils.graph_break_reasons)
         try:
-            with config.patch(self._settings):
+            with self._settings:
                 return self._compiled(*args)
         finally:
             pgo._CODE_STATE = theirs

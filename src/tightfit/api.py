@@ -60,6 +60,11 @@ class _Forward:
         _Forward.__init__(self, forward or type(module).forward.__get__(module), module, options, own)  # type: ignore[union-attr]
 
 
+def _refuse_replicas() -> None:
+    # Every replica would run the original's forward, on the original's weights.
+    raise TypeError("fit: nn.DataParallel is not supported; start one process a device with torchrun")
+
+
 def fit(
     target: Target,
     budget: int | str | None = None,
@@ -89,7 +94,7 @@ def fit(
     if not callable(target) or isinstance(target, type):
         raise TypeError(f"fit: target must be a module or a function, not {target!r}")
     if isinstance(target, nn.DataParallel):
-        raise TypeError("fit: nn.DataParallel is not supported; start one process a device with torchrun")
+        _refuse_replicas()
     options = Options.checked(budget, optimizer, checkpoints, offload, outputs, compile, cuda_graphs)
     marked = marks.modules_named(target, options.checkpoints or ())
     if not isinstance(target, nn.Module):
@@ -100,26 +105,35 @@ def fit(
     for module in marked:
         module.register_forward_hook(marks.mark_output)
     target.forward = _Forward(target.forward, target, options, own="forward" in vars(target))
+    _torch.on_replication(target, _refuse_replicas)
     return target
 
 
 def _stand_in(fitted: Any) -> _Forward | None:
-    """Other libraries may have wrapped the module, or its `forward`, since."""
-    if isinstance(fitted, nn.parallel.DistributedDataParallel):
-        fitted = fitted.module
+    """Other libraries may have wrapped its `forward` since."""
     forward = vars(fitted).get("forward") if isinstance(fitted, nn.Module) else fitted
     while forward is not None and not isinstance(forward, _Forward):
         forward = getattr(forward, "__wrapped__", None)
     return forward if forward is not None and forward.fitted is not None else None
 
 
-def _state(fitted: Any, function: str) -> Fitted:
-    forward = _stand_in(fitted)
-    if forward is None or forward.fitted is None:
+def _found(fitted: Any, function: str) -> _Forward:
+    """It may lie inside a wrapper, such as DDP's or PEFT's."""
+    inside = fitted.modules() if isinstance(fitted, nn.Module) else ()
+    own = _stand_in(fitted)
+    found = list(filter(None, map(_stand_in, inside))) if own is None else [own]
+    if len(found) != 1:
+        problem = f"holds {len(found)} fitted modules" if found else "is not fitted"
         raise ValueError(
-            f"{function}: this {type(fitted).__name__} is not fitted; pass what tightfit.fit returned"
+            f"{function}: this {type(fitted).__name__} {problem}; pass what tightfit.fit returned"
         )
-    return forward.fitted
+    return found[0]
+
+
+def _state(fitted: Any, function: str) -> Fitted:
+    state = _found(fitted, function).fitted
+    assert state is not None
+    return state
 
 
 def plan_of(fitted: Any) -> Plan:
@@ -153,11 +167,10 @@ def stats_of(fitted: Any) -> Stats:
 
 def release(fitted: Any) -> None:
     """Restore the original, and free every graph, pool and file. A forward in flight can still finish."""
-    _state(fitted, "release")
-    forward = _stand_in(fitted)
-    assert forward is not None
+    forward = _found(fitted, "release")
     forward.fitted, module = None, forward.module
     if module is not None:
+        _torch.on_replication(module, None)
         if forward.options.checkpoints:
             marks.unmark(module)
         if vars(module).get("forward") is forward:

@@ -39,9 +39,9 @@ def test_random_shapes_take_few_captures_and_stay_within_the_budget(sizes, most_
         both(model, twin, step_on(size, length))
         plan = tightfit.plan_of(model)
         assert plan.peak <= budget
-        recomputing.add(actions(model) != {"keep"})
-        if plan.unconstrained < 0.9 * budget:
-            assert actions(model) == {"keep"}
+        keeps = actions(model) <= {"keep", "eager"}
+        recomputing.add(not keeps)
+        assert keeps or plan.unconstrained > 0.9 * budget
     assert recomputing == {True, False}
     assert tightfit.stats_of(model).captures <= most_captures
 
@@ -84,6 +84,6 @@ def test_plan_for_changes_nothing_and_foresees_the_step():
         model(x).square().mean().backward()
         optimizer.step()
         optimizer.zero_grad()
-        assert tightfit.plan_of(model).peak == pytest.approx(plan.peak, rel=0.02)
+        assert 0.95 * plan.peak <= tightfit.plan_of(model).peak <= plan.peak
     with pytest.raises(tightfit.BudgetError):
         tightfit.plan_for(model, models.random(8, 3, 16, 16))

@@ -278,7 +278,7 @@ def _module_path(node: fx.Node) -> str:
     """ "model.layers.0" for Dynamo's "L['self']._modules['model']._modules['layers']._modules['0']"."""
     stack = list(node.meta.get("nn_module_stack", {}).values())
     words = re.findall(r"\w+", stack[-1][0])[2:] if stack else []
-    return ".".join(word for word in words if word not in ("_modules", "__self__"))
+    return ".".join(word for word in words if word not in ("_modules", "__self__", "__dict__"))
 
 
 def source_line(node: fx.Node) -> str:

@@ -15,6 +15,7 @@ from torch import Tensor, fx, nn
 from tightfit import _torch
 from tightfit.capture import marks
 from tightfit.capture.outputs import selected
+from tightfit.capture.switches import left_to_the_planner
 from tightfit.device import memory
 from tightfit.device.tiers import Tier, tier_for
 from tightfit.runtime.explain import Verdict
@@ -24,12 +25,14 @@ from tightfit.runtime.residents import find_optimizers
 from tightfit.runtime.scheduler import Scheduler
 from tightfit.runtime.scope import Scope
 from tightfit.runtime.tracker import Tracker, users_line
+from tightfit.runtime.wrappers import Wrapping, under_ddp, under_fsdp
 from tightfit.variants.library import Library
 
 _log = logging.getLogger("tightfit")
 _scope: contextvars.ContextVar[Scope | None] = contextvars.ContextVar("tightfit_scope", default=None)
 _RECAPTURES = 64  # of one function
 _MOST_REGIONS = 200
+_UNEXPLAINED = "Dynamo did not capture this code"
 
 
 @dataclass(frozen=True)
@@ -84,6 +87,8 @@ class Fitted:
         self._tiers: dict[torch.device, Tier | None] = {}
         self._dynamo: _torch.Dynamo | None = None
         self._learnt_margin_bytes = 0
+        self._modules: list[nn.Module] = []
+        self._ddp: weakref.ref[nn.parallel.DistributedDataParallel] | None = None
 
     def _capture(self) -> _torch.Dynamo:
         marks.record_marks()
@@ -114,6 +119,12 @@ class Fitted:
             self._tiers[device] = tier_for(self.options.offload, device)
         return self._tiers[device]
 
+    def wrapping(self) -> Wrapping:
+        if self._ddp is not None and (ddp := self._ddp()) is not None:
+            return under_ddp(ddp)
+        groups = _torch.fsdp_groups(self._modules)
+        return under_fsdp(groups, self.device) if groups else Wrapping()
+
     def margin_bytes(self, device: torch.device) -> int:
         return memory.margin_bytes(device, self.options.budget.nbytes or 0) + self._learnt_margin_bytes
 
@@ -121,6 +132,7 @@ class Fitted:
         if not torch.is_grad_enabled():
             return self._forward(*args, **kwargs)
         if _scope.get() is not None:  # inside another fitted call, whose budget governs
+            self.find_device(args, kwargs)
             return self._captured(args, kwargs)
         return self.run(args, kwargs, None)[0]
 
@@ -128,7 +140,8 @@ class Fitted:
         outputs = self.options.outputs if self.module is None or self.module.training else None
         self._dynamo = dynamo = self._dynamo or self._capture()
         try:
-            return dynamo(self._forward, outputs, args, kwargs)
+            with left_to_the_planner(self._modules, outputs, kwargs):
+                return dynamo(self._forward, outputs, args, kwargs)
         finally:
             while dynamo.breaks:
                 reason, stack = dynamo.breaks.pop(0)
@@ -137,7 +150,10 @@ class Fitted:
 
     def find_device(self, args: Any, kwargs: Any) -> torch.device:
         if self.module is not None:
-            self.weights.update((id(t), t) for t in (*self.module.parameters(), *self.module.buffers()))
+            self._modules, tensors = _torch.members(self.module)
+            self.weights.update((id(t), t) for t in tensors if id(t) not in self.weights)
+        if (ddp := _torch.active_ddp()) is not None:
+            self._ddp = weakref.ref(ddp)
         devices = (tensor.device for tensor in (*self.all_weights(), *_tensors_in(args, kwargs)))
         self.device = next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
         return self.device
@@ -166,7 +182,7 @@ class Fitted:
         return len(self.graphs), len(self.regions), self.scheduler.library.compiles, self.scheduler.builds
 
     def note_region(self, where: str, why: str) -> None:
-        if where not in self.regions and len(self.regions) < _MOST_REGIONS:
+        if self.regions.get(where, _UNEXPLAINED) == _UNEXPLAINED and len(self.regions) < _MOST_REGIONS:
             self.regions[where] = why
             _log.info("running eagerly at %s: %s", where, why)
 
@@ -174,7 +190,7 @@ class Fitted:
         """Dynamo can skip a whole function without a word, as when it has been recaptured too often."""
         where = users_line()
         if not any(known.rpartition(":")[0] == where.rpartition(":")[0] for known in self.regions):
-            self.note_region(where, "Dynamo did not capture this code")
+            self.note_region(where, _UNEXPLAINED)
 
     def stepped(self, verdict: Verdict, first_pass: bool) -> None:
         self.verdict, self.steps = verdict, self.steps + first_pass

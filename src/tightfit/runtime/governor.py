@@ -39,6 +39,10 @@ class Governor:
         tier = self._scope.tier
         return Terms(self._manual, None if tier is None else tier.bytes_per_ns)
 
+    def is_gathered(self, storage: int) -> bool:
+        """FSDP2 fills these again and again with the same weights."""
+        return storage in (self._room or self._measure()).wrapping.covered
+
     def _rivals(self) -> list["Scope"]:
         return [scope for scope in self._scope.ledger.scopes() if scope.notes is not self._scope.notes]
 
@@ -47,9 +51,14 @@ class Governor:
         rivals = self._rivals()
         in_flight = [self._fitted, *(rival.fitted for rival in rivals if rival.pending)]
         weights = {id(weight): weight for fitted in set(in_flight) for weight in fitted.all_weights()}
+        wrapping = self._fitted.wrapping()
+        weights.update((id(weight), weight) for weight in wrapping.weights)
+        for key in wrapping.covered:
+            ledger.forget(key)
         inputs = [ref() for each in (scope, *rivals) for ref in each.inputs.values()]
         named = [fitted.options.optimizer for fitted in in_flight if fitted.options.optimizer is not None]
-        residents = census(device, weights.values(), inputs, named, ledger.blocks)  # type: ignore[arg-type]
+        residents = census(device, weights.values(), inputs, named, wrapping.covered.union(ledger.blocks))  # type: ignore[arg-type]
+        residents = replace(residents, other=residents.other + wrapping.reserved_bytes)
         rival_bytes = sum(rival.held_bytes for rival in rivals)
         in_use = memory.allocated_bytes(device)
         if in_use is None:
@@ -58,10 +67,13 @@ class Governor:
             counted = (
                 residents.total - residents.foreseen + rival_bytes + ledger.block_bytes + scope.held_bytes
             )
-            residents = replace(residents, other=residents.other + in_use - counted)
+            # FSDP2's reserve is not in use at every moment, and must last even so.
+            unseen = max(0, in_use - counted) if wrapping.covered else in_use - counted
+            residents = replace(residents, other=residents.other + unseen)
         budget = min(fitted.options.budget.bytes_on(device, in_use) for fitted in in_flight)
         loose_bytes = ledger.block_bytes - scope.notes.account.nbytes
-        self._room = Room(budget, residents, loose_bytes, rival_bytes, self._fitted.margin_bytes(device))
+        margin_bytes = self._fitted.margin_bytes(device)
+        self._room = Room(budget, residents, loose_bytes, rival_bytes, margin_bytes, wrapping)
         if self._first_resident_bytes is None:
             self._first_resident_bytes = residents.total
         return self._room

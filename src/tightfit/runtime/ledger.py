@@ -56,16 +56,16 @@ class Ledger:
         storage = tensor.untyped_storage()
         key, nbytes = _torch.id_of_storage(storage), storage.nbytes()
         if nbytes >= _UNCOUNTED_BYTES and key not in self.blocks and tensor.device == self.device:
-            block = Block(weakref.ref(storage, lambda _: self._forget(key)), nbytes, account, born)
+            block = Block(weakref.ref(storage, lambda _: self.forget(key)), nbytes, account, born)
             self.blocks[key] = account.blocks[key] = block
             self.block_bytes += nbytes
             account.nbytes += nbytes
 
-    def _forget(self, key: int) -> None:
-        block = self.blocks.pop(key)
-        del block.account.blocks[key]
-        self.block_bytes -= block.nbytes
-        block.account.nbytes -= block.nbytes
+    def forget(self, key: int) -> None:
+        if block := self.blocks.pop(key, None):
+            del block.account.blocks[key]
+            self.block_bytes -= block.nbytes
+            block.account.nbytes -= block.nbytes
 
     def weights_passed(self) -> set[int]:
         """The ids of the weights for which the running backward pass has made some gradient already."""

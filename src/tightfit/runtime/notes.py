@@ -13,9 +13,8 @@ from tightfit.runtime.bound import Bound
 from tightfit.runtime.cells import alive
 from tightfit.runtime.ledger import Account, Ledger
 from tightfit.runtime.run import Run
-from tightfit.runtime.script import Entry, Hold, Leaf, Record, Stretch, Visit, length
+from tightfit.runtime.script import TO_THE_END, Entry, Hold, Leaf, Record, Stretch, Visit, length
 
-_TO_THE_END = 1 << 60
 # A cross-entropy outside the fitted call holds this many tensors of its input's size, in forward
 # and backward.
 _LOSS_COPIES = (2, 3)
@@ -113,15 +112,15 @@ class Notes:
             storage = block.storage()
             outside = storage is not None and _torch.tensors_using(storage) > ours[key]
             if outside and caller_holds and (key in self._returned or not block.maybe_saved):
-                holds.append(Hold(block.nbytes, 0, _TO_THE_END))
+                holds.append(Hold(block.nbytes, 0, TO_THE_END))
                 kept.add(key)
             elif outside and block.maybe_saved:
-                holds.append(Hold(block.nbytes, 0 if retained else block.born, _TO_THE_END))
+                holds.append(Hold(block.nbytes, 0 if retained else block.born, TO_THE_END))
             elif key in readers:
                 (run, slot, born), *others = readers[key]
                 simple = run.bound.is_simple_chain and not (others or retained)
                 holds.append(
-                    Hold(block.nbytes, born if simple else 0 if retained else block.born, _TO_THE_END)
+                    Hold(block.nbytes, born if simple else 0 if retained else block.born, TO_THE_END)
                 )
                 if simple and ours[key] == 1:
                     given_up.add((run.entry, slot))

@@ -8,9 +8,8 @@ import torch
 from tightfit.device import memory
 from tightfit.device.sizes import parse_size
 from tightfit.runtime.residents import Residents
-from tightfit.runtime.script import Hold, Leaf
-
-_WHOLE_BACKWARD = 1 << 60
+from tightfit.runtime.script import TO_THE_END, Hold, Leaf
+from tightfit.runtime.wrappers import Wrapping
 
 
 @dataclass(frozen=True)
@@ -52,6 +51,7 @@ class Room:
     loose_bytes: int  # outputs of earlier forwards that are still held
     rival_bytes: int  # what other forwards in flight keep for their backward
     margin_bytes: int
+    wrapping: Wrapping
 
     @property
     def fixed_bytes(self) -> int:
@@ -68,9 +68,10 @@ class Room:
 
         `waiting`: ids of those that exist.
         """
-        leaving: set[int] = set()
+        yield from self.wrapping.holds
+        leaving = set(self.wrapping.leaving)
         for footprint, ids in self.residents.sharded:
-            yield Hold(footprint.backward_bytes, 0, _WHOLE_BACKWARD)
+            yield Hold(footprint.backward_bytes, 0, TO_THE_END)
             leaving.update(ids if footprint.gradients_leave else ())
         for leaf in leaves:
             tensor = leaf.tensor()

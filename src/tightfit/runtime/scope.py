@@ -84,6 +84,8 @@ class Scope:
         if not _torch.has_plain_storage(tensor):
             return
         key = _torch.storage_id(tensor)
+        if self.governor.is_gathered(key):
+            return
         if self._written is not None and key not in self.notes.account.blocks:
             self._written.append((tensor.data, tensor.detach().to("cpu", copy=True)))
         for scope in self.ledger.scopes():
@@ -108,7 +110,13 @@ class Scope:
         known, blocks = self.fitted.weights, self.ledger.blocks
         new = [t for t in tensors if id(t) not in known and id(t) not in self.inputs]
         new = [t for t in new if t.nbytes >= 1024 or (t.requires_grad and t.is_leaf)]
-        new = [t for t in new if not _torch.has_plain_storage(t) or _torch.storage_id(t) not in blocks]
+        new = [
+            t
+            for t in new
+            if isinstance(t, torch.nn.Parameter)
+            or not _torch.has_plain_storage(t)
+            or _torch.storage_id(t) not in blocks
+        ]
         for tensor in new:
             if tensor.is_leaf and (tensor.requires_grad or isinstance(tensor, torch.nn.Parameter)):
                 known[id(tensor)] = tensor

@@ -11,6 +11,8 @@ from torch import Tensor
 from tightfit.planner.chain import Call, Chain, Group, Option, Schedule
 from tightfit.runtime.bound import Bound
 
+TO_THE_END = 1 << 60  # a stop beyond any call
+
 
 @dataclass(frozen=True)
 class Visit:
