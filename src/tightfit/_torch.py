@@ -81,13 +81,8 @@ def forward_hooks(module: torch.nn.Module) -> dict[int, Any]:
     return module._forward_hooks
 
 
-def input_gradient_hooks(model: torch.nn.Module) -> Sequence[Any]:
-    """The handles that transformers keeps in `enable_input_require_grads`."""
-    return vars(model).get("_require_grads_hooks", ())
-
-
 def members(root: torch.nn.Module) -> tuple[list[torch.nn.Module], list[Tensor]]:
-    """Its modules, parents first, and their parameters and buffers. Every step asks, so it builds no names."""
+    """Its modules, parents first, and their parameters and buffers. Faster than building names."""
     modules, seen = [root], {root}
     for module in modules:
         for child in module._modules.values():

@@ -24,6 +24,7 @@ def left_to_the_planner(
     with contextlib.ExitStack() as undo:
         for module in checkpointing:
             _switch_off(undo, module, "gradient_checkpointing")
+        for module in training if checkpointing else ():
             _suspend_input_hooks(undo, module)
         if checkpointing or (outputs is not None and _CACHE not in outputs):
             for config in (vars(module).get("config") for module in training):
@@ -37,12 +38,13 @@ def _switch_off(undo: contextlib.ExitStack, owner: object, name: str) -> None:
     undo.callback(setattr, owner, name, True)
 
 
-def _suspend_input_hooks(undo: contextlib.ExitStack, model: nn.Module) -> None:
+def _suspend_input_hooks(undo: contextlib.ExitStack, module: nn.Module) -> None:
     """Checkpointing installs them so that a frozen embedding's output requires a gradient.
 
     Beside a hook of the user's, which may read that gradient, one stays.
     """
-    for handle in _torch.input_gradient_hooks(model):
-        hooks = handle.hooks_dict_ref()
-        if hooks is not None and list(hooks) == [handle.id]:
-            undo.callback(hooks.update, {handle.id: hooks.pop(handle.id)})
+    hooks = _torch.forward_hooks(module)
+    names = {getattr(hook, "__name__", None) for hook in hooks.values()}
+    if names and names <= {"make_inputs_require_grad", "make_inputs_require_grads"}:
+        undo.callback(hooks.update, dict(hooks))
+        hooks.clear()
