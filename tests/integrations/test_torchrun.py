@@ -21,6 +21,7 @@ from tokenizers.models import WordLevel
 import tightfit
 
 HERE = Path(__file__).parent
+EXAMPLE = HERE.parents[1] / "examples" / "finetune.py"
 STEPS, BATCH, LENGTH, RATE = 6, 4, 8, 1e-3
 
 
@@ -53,7 +54,7 @@ def job(tmp_path_factory):
 
 
 def run_killed(job, folder, launchers, variables):
-    """Starts each torchrun command once. A rank dies in step 4, a step after the first save."""
+    """Starts each torchrun command once."""
     options = {
         "model": job.folder,
         "text": job.folder / "text",
@@ -65,8 +66,7 @@ def run_killed(job, folder, launchers, variables):
         "learning-rate": RATE,
         "budget": "min",
     }
-    worker = [HERE / "preempted.py", folder / "killed", "4", HERE.parents[1] / "examples" / "finetune.py"]
-    worker += [f"--{name}={value}" for name, value in options.items()]
+    worker = [EXAMPLE, *(f"--{name}={value}" for name, value in options.items())]
     environment = {
         **os.environ,
         "CUDA_VISIBLE_DEVICES": "",
@@ -93,12 +93,13 @@ def run_killed(job, folder, launchers, variables):
     assert_same_weights(dict(saved["model"]), job.weights)
 
 
-def torchrun(*options):
-    return [sys.executable, "-m", "torch.distributed.run", "--max-restarts=1", *options]
+def torchrun(folder, *options):
+    """A rank dies in step 4, which follows the first save."""
+    return [sys.executable, HERE / "preempted.py", folder / "killed", "4", "--max-restarts=1", *options]
 
 
 def test_two_ranks_on_one_node(job, tmp_path):
-    launcher = torchrun("--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2")
+    launcher = torchrun(tmp_path, "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2")
     run_killed(job, tmp_path, [launcher], {})
 
 
@@ -135,7 +136,7 @@ def test_two_nodes(job, nodes, tmp_path):
         [
             *("ip", "netns", "exec", name),
             # The nodes share a host name, so they cannot work these two out from it.
-            *torchrun(*meeting, f"--local-addr={address}", f"--rdzv-conf=is_host={address == host}"),
+            *torchrun(tmp_path, *meeting, f"--local-addr={address}", f"--rdzv-conf=is_host={address == host}"),
         ]
         for name, address in nodes.items()
     ]
