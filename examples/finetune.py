@@ -30,7 +30,7 @@ def arguments() -> argparse.Namespace:
     add("--model", default="distilbert/distilgpt2", help="a Hugging Face name or folder (%(default)s)")
     add("--text", type=Path, help="a UTF-8 file to train on (Python's own help topics)")
     add("--budget", default="1.6GiB", help='a size, a share such as "80%%", or "min" (%(default)s)')
-    add("--steps", type=positive, default=10, help="(%(default)s)")
+    add("--steps", type=positive, default=8, help="(%(default)s)")
     add("--batch", type=positive, default=4, help="sequences a step, over all ranks (%(default)s)")
     add("--length", type=positive, default=256, help="tokens a sequence (%(default)s)")
     add("--learning-rate", type=float, default=1e-4, help="(%(default)s)")

@@ -194,3 +194,14 @@ def test_importing_loads_no_extra():
     code = "import sys, tightfit; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert {"transformers", "lightning", "accelerate", "s3fs", "torch._inductor"}.isdisjoint(loaded.split())
+
+
+def test_a_sharded_optimizer_and_the_one_it_wraps_count_once():
+    model = models.plain_net()
+    optimizer = tightfit.shard(torch.optim.AdamW(model.parameters()), model)
+    tightfit.fit(model, "min")
+    for _ in range(2):
+        step(model)
+        optimizer.step()
+    at_peak = json.loads(tightfit.plan_of(model).to_json())["at_peak"]
+    assert at_peak["optimizer state"] == optimizer.memory().state

@@ -77,23 +77,34 @@ def census(
     weight_bytes = counter.add(weights)
     state = foreseen = 0
     sharded = []
-    for optimizer in {*_optimizers(), *named}:
-        params = [param for group in getattr(optimizer, "param_groups", ()) for param in group["params"]]
+    for optimizer in _distinct([*named, *_optimizers()]):
+        params = [param for group in optimizer.param_groups for param in group["params"]]
         if ids.isdisjoint(map(id, params)):
             continue
+        is_named = any(optimizer.state is other.state for other in named)
         if isinstance(optimizer, ShardedOptimizer):
             footprint = optimizer._footprint()
             sharded.append((footprint, frozenset(map(id, params))))
             state += footprint.resident_bytes
-            foreseen += max(0, footprint.settled_bytes - footprint.resident_bytes) * (optimizer in named)
+            foreseen += max(0, footprint.settled_bytes - footprint.resident_bytes) * is_named
         else:
             state += counter.add(value for kept in optimizer.state.values() for value in _values(kept))
-            if optimizer in named:
+            if is_named:
                 foreseen += _unallocated_bytes(optimizer, device)
     gradient_bytes = counter.add(weight.grad for weight in weights if weight.is_leaf)
     return Residents(
         weight_bytes, gradient_bytes, state + foreseen, counter.add(others), foreseen, tuple(sharded)
     )
+
+
+def _distinct(optimizers: Iterable[Optimizer]) -> Iterable[Optimizer]:
+    """A wrapper shares the state of the optimizer that it wraps. A sharded one speaks for both."""
+    found: dict[int, Optimizer] = {}
+    for optimizer in optimizers:
+        state = getattr(optimizer, "state", None)  # None if its constructor raised
+        if state is not None and (id(state) not in found or type(optimizer) is ShardedOptimizer):
+            found[id(state)] = optimizer
+    return found.values()
 
 
 def _values(state: Any) -> Iterable[Any]:
