@@ -132,6 +132,32 @@ def test_two_ranks_resume_a_stock_checkpoint(stock, tmp_path):
         assert_same_run(run, stock, 2)
 
 
+class Unsynchronised(Regression):
+    def training_step(self, x):
+        self.log("score", 100.0 * self.global_rank + self.current_epoch)
+        return super().training_step(x)
+
+
+def named_by_score(folder, resume=None, **options):
+    callback = ModelCheckpoint(folder, "{score:.0f}", monitor="score", mode="max", save_last=True)
+    return train(folder, resume, kind=Unsynchronised, callbacks=[callback], **options)
+
+
+def test_rank_zero_names_the_checkpoints_and_the_last_one_resumes(stock, tmp_path):
+    shared(2).run(named_by_score, tmp_path, max_epochs=2)
+    assert names_in(tmp_path) == ["last.ckpt", "score=1.ckpt"]
+    for run in shared(2).run(named_by_score, tmp_path, "last"):
+        assert_same_run(run, stock, 4)
+    assert names_in(tmp_path) == ["last.ckpt", "score=2.ckpt"]
+
+
+def test_another_strategys_file_is_not_overwritten(tmp_path):
+    named_by_score(tmp_path, strategy="auto", max_epochs=1)
+    with pytest.raises(tightfit.CheckpointError, match=r"last\.ckpt is a file"):
+        named_by_score(tmp_path, "last")
+    assert torch.load(tmp_path / "last.ckpt")["global_step"] == 2
+
+
 @pytest.mark.parametrize("stage", [1, 2])
 def test_clipping_by_value(tmp_path, stage):
     options = {"gradient_clip_algorithm": "value", "gradient_clip_val": 0.002}
@@ -224,6 +250,16 @@ class Bypassing(Regression):
 def test_a_budget_that_training_step_bypasses_is_refused(tmp_path):
     with pytest.raises(RuntimeError, match="Bypassing is fitted, but its training_step did not call"):
         train(tmp_path, kind=Bypassing, budget="min")
+
+
+class WithFittedSpare(Regression):
+    def __init__(self):
+        super().__init__()
+        self.spare = tightfit.fit(torch.nn.Identity(), "min")
+
+
+def test_a_fitted_part_need_not_run_in_every_step(stock, tmp_path):
+    assert_same_run(train(tmp_path, kind=WithFittedSpare), stock)
 
 
 def test_refusals(tmp_path):

@@ -19,7 +19,6 @@ from tightfit.checkpoint.errors import CheckpointError
 from tightfit.checkpoint.loading import load
 from tightfit.checkpoint.policies import Policy
 from tightfit.checkpoint.saving import save
-from tightfit.checkpoint.team import everyone
 from tightfit.integrations.pickles import packed, unpacked
 from tightfit.integrations.sharding import Sharding
 from tightfit.zero.optimizer import ShardedOptimizer
@@ -129,9 +128,11 @@ class TightfitStrategy(DDPStrategy):
         return result
 
     def _refuse_idle_budget(self) -> None:
+        if "forward" not in vars(self.lightning_module):  # a fitted part of it may be called in later steps
+            return
         try:
             stats = stats_of(self.lightning_module)
-        except ValueError:  # it is not fitted, though a part of it may be
+        except ValueError:  # something other than `fit` replaced its forward
             return
         if not (stats.captures or stats.eager_regions):
             raise RuntimeError(
@@ -154,7 +155,8 @@ class TightfitStrategy(DDPStrategy):
                 "TightfitStrategy: save_checkpoint takes no storage_options; "
                 "set them in fsspec's configuration"
             )
-        rest = dict(checkpoint)
+        # A name may hold a metric that differs between the ranks.
+        filepath, rest = self.broadcast(filepath), dict(checkpoint)
         weights, optimizers = rest.pop("state_dict", {}), rest.pop("optimizer_states", None)
         state = {
             "state_dict": packed(weights),
@@ -168,6 +170,7 @@ class TightfitStrategy(DDPStrategy):
     def load_checkpoint(
         self, checkpoint_path: str | Path, weights_only: bool | None = None
     ) -> dict[str, Any]:
+        checkpoint_path = self.broadcast(checkpoint_path)
         if _is_file(checkpoint_path):
             return super().load_checkpoint(checkpoint_path, weights_only)
         wanted = ("state_dict", "optimizer_count", "module_versions", "lightning")
@@ -197,17 +200,15 @@ class TightfitStrategy(DDPStrategy):
                 optimizer.load_state_dict(state)
 
     def remove_checkpoint(self, filepath: str | Path) -> None:
-        def remove() -> None:
-            if not self.is_global_zero:
-                return
-            if Path(filepath).is_symlink():
-                Path(filepath).unlink()
-            elif _is_file(filepath):
-                self.checkpoint_io.remove_checkpoint(filepath)
-            else:
-                history.remove(filepath)
-
-        everyone().together("TightfitStrategy (removing a checkpoint)", remove)
+        """It must not communicate: ranks whose metrics differ may not all call it."""
+        if not self.is_global_zero:
+            return
+        if Path(filepath).is_symlink():
+            Path(filepath).unlink()
+        elif _is_file(filepath):
+            self.checkpoint_io.remove_checkpoint(filepath)
+        else:
+            history.remove(filepath)
 
 
 def _is_file(path: str | Path) -> bool:
