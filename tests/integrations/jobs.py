@@ -24,8 +24,11 @@ def sentences(count=32):
     ]
 
 
-def padded(rows):
+def padded(rows, evenly=False):
+    """`evenly` gives all batches one length, which spares a fitted model its second, slower capture."""
     ids = pad_sequence([row["input_ids"] for row in rows], batch_first=True)
+    if evenly:
+        ids = torch.nn.functional.pad(ids, (0, 22 - ids.shape[1]))
     return {"input_ids": ids, "attention_mask": (ids != 0).long(), "labels": ids.masked_fill(ids == 0, -100)}
 
 

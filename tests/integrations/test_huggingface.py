@@ -1,6 +1,7 @@
 """tightfit's Trainer, against the stock one."""
 
 import shutil
+from functools import partial
 from types import SimpleNamespace
 
 import peft
@@ -46,7 +47,7 @@ def trainer_for(folder, model, kind=Trainer, own=None, **changes):
         args=hf.TrainingArguments(str(folder), **settings | changes),
         train_dataset=sentences(),
         eval_dataset=sentences(6),
-        data_collator=padded,
+        data_collator=partial(padded, evenly=True),
         **(own or {}),
     )
 
@@ -97,6 +98,12 @@ def test_two_fitted_ranks_shard_clip_and_rotate_and_one_process_resumes(stock, t
         weights_of(hf.AutoModelForCausalLM.from_pretrained(tmp_path / "checkpoint-6")), stock.weights
     )
     assert_same_run(train(tmp_path / "resumed", tmp_path / "checkpoint-3"), stock)
+
+
+def test_the_stock_trainer_puts_ddp_around_a_fitted_model(stock, tmp_path):
+    for run in shared(2).run(train, tmp_path, budget="min", kind=hf.Trainer, save_strategy="no"):
+        assert_same_run(run, stock)
+        assert run.fitted_steps == 12
 
 
 def test_two_ranks_resume_one_process_past_an_unfinished_save(stock, tmp_path):

@@ -136,7 +136,9 @@ def test_two_nodes(job, nodes, tmp_path):
         [
             *("ip", "netns", "exec", name),
             # The nodes share a host name, so they cannot work these two out from it.
-            *torchrun(tmp_path, *meeting, f"--local-addr={address}", f"--rdzv-conf=is_host={address == host}"),
+            *torchrun(
+                tmp_path, *meeting, f"--local-addr={address}", f"--rdzv-conf=is_host={address == host}"
+            ),
         ]
         for name, address in nodes.items()
     ]
