@@ -130,6 +130,21 @@ def test_uncaptured_code_runs_and_is_listed():
     assert "eager" in actions(model)
 
 
+@pytest.mark.parametrize("kind", ["sequential", "encoder"])
+def test_torchs_own_containers_are_captured_below_a_graph_break(kind):
+    def block():
+        return models.mlp(2)[0] if kind == "sequential" else nn.TransformerEncoderLayer(16, 2, 32)
+
+    model, twin = twins(nn.Sequential(nn.Sequential(nn.Identity()), *(block() for _ in range(4))), "min")
+    for each in model:
+        each.register_forward_pre_hook(torch.compiler.disable(lambda module, args: None))
+    for _ in range(2):
+        both(model, twin, step)
+    assert 1 <= tightfit.stats_of(model).captures <= 2
+    assert tightfit.plan_of(model).floor < 0.8 * tightfit.plan_of(model).unconstrained
+    assert not any("forward" in vars(each) for each in model)
+
+
 def test_repeated_layers_compile_once():
     counts = []
     for layers in (4, 32):

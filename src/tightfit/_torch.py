@@ -5,9 +5,10 @@ Dynamo and Inductor take seconds to import, so the functions that need them impo
 
 import collections
 import contextlib
+import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,6 +40,7 @@ backward_pass_id = torch._C._current_graph_task_id
 backward_keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 push_saving_hooks = torch._C._autograd._push_saved_tensors_default_hooks
 pop_saving_hooks = torch._C._autograd._pop_saved_tensors_default_hooks
+next_node_order = torch.autograd._get_sequence_nr
 
 # Calls that Dynamo records only to change a global setting, or that do nothing that matters here.
 SETTERS = {
@@ -79,6 +81,10 @@ def base_of(tensor: Tensor) -> Tensor:
 
 def forward_hooks(module: torch.nn.Module) -> dict[int, Any]:
     return module._forward_hooks
+
+
+def children(module: torch.nn.Module) -> Collection[torch.nn.Module | None]:
+    return module._modules.values()
 
 
 def members(root: torch.nn.Module) -> tuple[list[torch.nn.Module], list[Tensor]]:
@@ -167,6 +173,37 @@ def plain_parts(tensor: Tensor) -> list[Tensor]:
 
 def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def order_of(node: Any) -> int:
+    return node._sequence_nr()
+
+
+@functools.lru_cache(maxsize=1024)
+def _saved_names(kind: type) -> list[str]:
+    return [name.removeprefix("_raw") for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def saved_by(node: Any) -> Iterator[tuple[Tensor, Callable[[Any, Any], None]]]:
+    """The plain tensors that an autograd node holds without hooks, each with a way to give it some."""
+    for name in _saved_names(type(node)):  # type: ignore[arg-type]
+        try:
+            raw = getattr(node, "_raw" + name)
+            slots = raw if isinstance(raw, tuple) else (raw,)
+            if any(slot.unpack_hook is not None for slot in slots):
+                continue
+            getattr(node, name if hasattr(type(node), name) else name[1:])
+        except RuntimeError:  # it was freed or changed, which backward will report
+            continue
+        yield from (
+            (s.data, s.register_hooks) for s in slots if s.data is not None and has_plain_storage(s.data)
+        )
+
+
+def detached(tensor: Tensor) -> Tensor:
+    """It shares the version counter even when a dispatch mode is the caller."""
+    with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False):
+        return tensor.detach()
 
 
 def operator_name(operator: Any) -> str:

@@ -10,7 +10,9 @@ import models
 import pytest
 import torch
 from models import Net, plain_net, rows
-from twins import both, step_of, twins
+from peak import peak_growth
+from twins import both, rebudget, step_of, twins
+from witness import MiB, resident_bytes, witnessed
 
 import tightfit
 from tightfit.device import tiers
@@ -110,6 +112,89 @@ def test_several_forwards_and_a_second_backward(tmp_path):
     for _ in range(2):
         both(model, twin, work)
     assert tier_of(model).used_bytes == 0
+
+
+class Cubed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x**3
+
+    @staticmethod
+    def backward(ctx, slope):
+        return 3 * slope * ctx.saved_tensors[0] ** 2
+
+
+@torch.compiler.disable
+def opaque(x):
+    return Cubed.apply(x.T.sin().T) + x.exp().clamp(max=2)
+
+
+class Block(torch.nn.Linear):
+    def forward(self, x):
+        return super().forward(opaque(x)).tanh()
+
+
+def broken_up(depth=6, width=16):
+    return torch.nn.Sequential(*(Block(width, width) for _ in range(depth)))
+
+
+def uncaptured(depth=6, width=16):
+    return Net(torch.compiler.disable(lambda net, x: net.through(x)), depth, width)
+
+
+@pytest.mark.parametrize("make", [broken_up, uncaptured])
+def test_what_uncaptured_code_saves_is_offloaded(make, tmp_path):
+    def twice(model):
+        loss = model(rows(512)).square().mean()
+        slopes = torch.autograd.grad(loss, list(model.parameters()), create_graph=True)
+        (loss + sum(slope.square().sum() for slope in slopes)).backward()
+
+    model, twin = twins(make(), "min", offload=tmp_path)
+    for _ in range(2):
+        both(model, twin, train, tolerance=1e-6)
+        assert offloaded_bytes(model) >= 4 * rows(512).nbytes
+    both(model, twin, twice)
+    assert tier_of(model).used_bytes == 0
+    rebudget(model, "1GiB")
+    for _ in range(2):
+        both(model, twin, train, tolerance=1e-6)
+    assert offloaded_bytes(model) == 0
+
+
+def test_a_tensor_that_the_caller_holds_stays_and_may_not_change(tmp_path):
+    seen = []
+
+    @torch.compiler.disable
+    def forward(net, x):
+        seen[:] = [x.cos(), net.through(x, 0, 1)]
+        return net.through(seen[0] * seen[1], 1)
+
+    model = tightfit.fit(Net(forward, depth=8), "min", offload=tmp_path)
+    loss = model(rows(512)).sum()
+    assert tier_of(model).used_bytes > 0
+    assert torch.equal(seen[0], rows(512).cos())
+    seen[1].mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def spilling_peaks(name, budget, directory):
+    model, x = globals()[name](24, 64), models.random(8192, 64)
+    tightfit.fit(model, budget, offload=directory)
+    peaks = [peak_growth(lambda: model(x).sum().backward()) for _ in range(3)]
+    tightfit.fit(model, budget)
+    with pytest.raises(tightfit.BudgetError, match="pass a directory as offload"):
+        model(x).sum().backward()
+    return max(peaks[1:]) + x.nbytes + resident_bytes(model)
+
+
+def all_spilling_peaks(budget, directory):
+    return [spilling_peaks(name, budget, directory) for name in ("broken_up", "uncaptured")]
+
+
+def test_uncaptured_code_fits_a_budget_that_it_would_break_without_offload(tmp_path):
+    assert max(witnessed(all_spilling_peaks, 32 * MiB, str(tmp_path))) <= 33 * MiB
 
 
 def open_files(directory):

@@ -1,6 +1,7 @@
 """Puts a decision into words: the plan, or the reason that there is none."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from tightfit.device.sizes import format_size
 from tightfit.planner.plan import BudgetError, Plan, PlannedSegment, listed
@@ -18,6 +19,7 @@ class Verdict:
     gradients: tuple[Hold, ...]
     step_bytes: int
     least: bool
+    spilled_bytes: Mapping[int, int] = field(default_factory=dict)  # by the call that made them
 
     def total(self, step_peak_bytes: int) -> int:
         return max(self.room.fixed_bytes + self.room.loose_bytes + step_peak_bytes, self.step_bytes)
@@ -60,7 +62,14 @@ class Verdict:
                 moved = offloaded if last else 0
                 span = number if group.span else None
                 segments.append(
-                    PlannedSegment(call.name, option.name, span, max(0, held - moved), moved, ns / 1e9)
+                    PlannedSegment(
+                        call.name,
+                        option.name,
+                        span,
+                        max(0, held - moved),
+                        moved + self.spilled_bytes.get(index, 0),
+                        ns / 1e9,
+                    )
                 )
         fastest, peak = planner.outcome(planner.unconstrained), self.total(outcome.peak_bytes)
         return Plan(

@@ -14,6 +14,7 @@ from torch import Tensor, fx, nn
 
 from tightfit import _torch
 from tightfit.capture import marks
+from tightfit.capture.containers import Entrances, own_copy
 from tightfit.capture.outputs import selected
 from tightfit.capture.switches import left_to_the_planner
 from tightfit.device import memory
@@ -50,11 +51,6 @@ def _tensors_in(args: Any, kwargs: Any) -> list[Tensor]:
     return [leaf for leaf in _torch.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
 
 
-def _own_copy(function: Any) -> Any:
-    """Dynamo keeps its cache on the code object, so a copy's entries go when the copy does."""
-    return type(function)(function.__code__.replace(), function.__globals__, function.__name__)
-
-
 def _run_graph(graph: "weakref.ref[CapturedGraph]", *args: Any) -> Any:
     scope, captured = _scope.get(), graph()
     assert scope is not None and captured is not None
@@ -83,10 +79,11 @@ class Fitted:
         self.regions: dict[str, str] = {}
         self.verdict: Verdict | None = None
         self.steps = 0
-        self.had_ample_room = False
+        self.had_ample_room = self.had_to_spill = False
         self._tiers: dict[torch.device, Tier | None] = {}
         self._dynamo: _torch.Dynamo | None = None
         self._learnt_margin_bytes = 0
+        self._entrances = Entrances()
         self._modules: list[nn.Module] = []
         self._ddp: weakref.ref[nn.parallel.DistributedDataParallel] | None = None
 
@@ -98,10 +95,11 @@ class Fitted:
         once = {method for name, method in vars(logging.Logger).items() if name.endswith("_once")}
         quiet = once if self.options.outputs else set()
         return _torch.Dynamo(
-            _own_copy(_step),
+            own_copy(_step),
             lambda module, examples: backend(module, examples),
             skip_nnmodule_hook_guards=False,
             optimize_ddp=False,  # segments already let communication overlap backward
+            suppress_errors=True,  # it logs them, and the code runs eagerly and is listed
             specialize_float=True,
             allow_unspec_int_on_nn_module=True,
             capture_scalar_outputs=False,
@@ -140,7 +138,7 @@ class Fitted:
         outputs = self.options.outputs if self.module is None or self.module.training else None
         self._dynamo = dynamo = self._dynamo or self._capture()
         try:
-            with left_to_the_planner(self._modules, outputs, kwargs):
+            with left_to_the_planner(self._modules, outputs, kwargs), self._entrances.opened(self._modules):
                 return dynamo(self._forward, outputs, args, kwargs)
         finally:
             while dynamo.breaks:
@@ -198,6 +196,8 @@ class Fitted:
         self.had_ample_room = (
             1.25 * planner.outcome(planner.unconstrained).peak_bytes <= verdict.room.free_bytes
         )
+        spilled = sum(verdict.spilled_bytes.values())
+        self.had_to_spill = spilled > 0 and planner.floor_bytes + spilled > verdict.room.free_bytes
         before = memory.high_water_bytes(self.device)
         if before is not None:
             _torch.after_backward(functools.partial(self._learn, verdict, before))

@@ -30,6 +30,8 @@ class Governor:
         self._expected: Verdict | None = None
         self._keeping = True
         self._manual = self._fitted.options.manual
+        self._spilling = self._fitted.had_to_spill or self._fitted.options.budget.least
+        self._unspilled_bytes = 0  # what was left after the last spill
 
     def lose_plan(self) -> None:
         self._expected, self._keeping = None, False
@@ -89,6 +91,20 @@ class Governor:
                     return True
         return False
 
+    def _spill(self, short_of_room: bool) -> None:
+        """Once a step has had to, it spills all that it can, whenever a fair amount has come together."""
+        account = self._scope.notes.account
+        if short_of_room or (self._spilling and 8 * account.nbytes > 9 * self._unspilled_bytes):
+            self._spilling |= self._scope.spill()
+            self._unspilled_bytes = account.nbytes
+
+    def before_program(self, bound: Bound) -> None:
+        own_bytes = self._scope.notes.account.nbytes
+        if self._scope.tier is not None and own_bytes:
+            self._unspilled_bytes = 0
+            room = self._room or self._measure()
+            self._spill(own_bytes + bound.least_forward_bytes > room.free_bytes)
+
     def _detained(self) -> bool:
         """Autograd sums a weight's gradients over all forwards before it adds them to `.grad`."""
         return any(rival.pending and rival.fitted is self._fitted for rival in self._rivals())
@@ -110,7 +126,12 @@ class Governor:
         if decision is None:
             return None
         verdict = Verdict(decision, room, tuple(gradients), room.step_bytes(record.leaves), least)
+        verdict = self._with_spill(verdict)
         return verdict if leanest or verdict.total(decision.outcome.peak_bytes) <= room.budget else None
+
+    def _with_spill(self, verdict: Verdict) -> Verdict:
+        spill = self._scope.notes.spill
+        return verdict if spill is None else replace(verdict, spilled_bytes=spill.bytes_by_call())
 
     def _refusal(self, record: Record, room: Room, gradients: Sequence[Hold], partial: bool) -> BudgetError:
         verdict = self._judge(record, room, gradients, leanest=True)
@@ -229,6 +250,11 @@ class Governor:
         room = self._room or self._measure()
         if recount and memory.allocated_bytes(scope.ledger.device) is None:
             room = self._measure()
+        # We hear of an operation only when it has run, so keep room for a few more like the largest.
+        ahead = 0 if self._expected is not None else 2 * scope.notes.largest_step_bytes
+        if self._expected is None and scope.notes.account.nbytes + scope.held_bytes + ahead > room.free_bytes:
+            scope.evict()
+        self._spill(scope.notes.account.nbytes + ahead > room.free_bytes)
         while scope.notes.account.nbytes + scope.held_bytes > room.free_bytes:
             held = scope.held_bytes
             if not self._evict_a_rival():
@@ -250,16 +276,18 @@ class Governor:
             gradients = list(room.gradients(record.leaves, detained=False))
             planner = self._fitted.scheduler.planner(record.script(gradients, 0), self._terms)
             if planner.within(room.free_bytes) is None or room.step_bytes(record.leaves) > room.budget:
-                raise self._refusal(record, room, gradients, partial=False)
+                if not scope.spill():
+                    raise self._refusal(record, room, gradients, partial=False)
+                self.after_forward()
 
     def foresee(self) -> Verdict:
         """For a trial: the plan that backward would make, if the caller kept what it holds now."""
         record, room = self._scope.notes.record(self._scope.runs(), caller_holds=True), self._measure()
         gradients = list(room.gradients(record.leaves, detained=False))
         verdict = self._judge(record, room, gradients)
-        if verdict is None:
+        if verdict is None and not self._scope.spill():
             raise self._refusal(record, room, gradients, partial=False)
-        return verdict
+        return verdict or self.foresee()
 
     def before_backward(self, record: Record, fixed: Collection[tuple[int, int]]) -> Verdict:
         scope, room = self._scope, self._measure()
@@ -301,5 +329,5 @@ class Governor:
             return None
         decision = Decision(script, self._fitted.scheduler.planner(script, self._terms), guessed.schedule)
         verdict = replace(self._expected, decision=decision, room=room, gradients=tuple(gradients))
-        verdict = replace(verdict, step_bytes=room.step_bytes(record.leaves))
+        verdict = self._with_spill(replace(verdict, step_bytes=room.step_bytes(record.leaves)))
         return verdict if verdict.total(decision.outcome.peak_bytes) <= room.budget else None

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from tightfit import _torch
+from tightfit.device.tiers import Tier
+from tightfit.runtime.parcel import Parcel
 
 if TYPE_CHECKING:
     from tightfit.runtime.scope import Scope
@@ -31,10 +33,11 @@ class Block:
     """A storage that a forward made, and that the user's code can reach."""
 
     storage: "weakref.ref[UntypedStorage]"
-    nbytes: int
+    nbytes: int  # on the device
     account: Account
     born: int  # the index of the call that made it
     maybe_saved: bool = False  # by an eager operation, for its backward
+    parcel: Parcel | None = None  # while it is away
 
 
 class Ledger:
@@ -64,8 +67,29 @@ class Ledger:
     def forget(self, key: int) -> None:
         if block := self.blocks.pop(key, None):
             del block.account.blocks[key]
-            self.block_bytes -= block.nbytes
-            block.account.nbytes -= block.nbytes
+            self._resize(block, 0)
+            block.parcel = None
+
+    def _resize(self, block: Block, nbytes: int) -> None:
+        self.block_bytes += nbytes - block.nbytes
+        block.account.nbytes += nbytes - block.nbytes
+        block.nbytes = nbytes
+
+    def send_away(self, block: Block, tier: Tier) -> None:
+        storage = block.storage()
+        assert storage is not None
+        with _torch.without_dispatch_modes():
+            parcel = Parcel(tier, [storage])
+            parcel.finish_leaving()
+        block.parcel = parcel
+        self._resize(block, 0)
+
+    def bring_back(self, block: Block) -> None:
+        if block.parcel is not None:
+            with _torch.without_dispatch_modes():
+                block.parcel.finish_returning()
+            self._resize(block, block.parcel.nbytes)
+            block.parcel = None
 
     def weights_passed(self) -> set[int]:
         """The ids of the weights for which the running backward pass has made some gradient already."""

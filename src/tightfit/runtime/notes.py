@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 
 from tightfit import _torch
+from tightfit.device.tiers import Tier
 from tightfit.runtime.bound import Bound
 from tightfit.runtime.cells import alive
 from tightfit.runtime.ledger import Account, Ledger
 from tightfit.runtime.run import Run
 from tightfit.runtime.script import TO_THE_END, Entry, Hold, Leaf, Record, Stretch, Visit, length
+from tightfit.runtime.spill import Spill
 
 # A cross-entropy outside the fitted call holds this many tensors of its input's size, in forward
 # and backward.
@@ -21,8 +23,10 @@ _LOSS_COPIES = (2, 3)
 
 
 class Notes:
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: Ledger, tier: Tier | None) -> None:
         self.ledger, self.account = ledger, Account()
+        self.spill = None if tier is None else Spill(ledger, self.account, tier)
+        self.largest_step_bytes = 0  # that one eager operation has added
         self.entries: list[Entry] = []
         self.calls = 0
         self.leaves: dict[int, Leaf] = {}
@@ -50,6 +54,9 @@ class Notes:
             self.ledger.adopt(tensor, self.account, self.calls)
         if self.account.nbytes > before:
             self._peak_bytes = max(self._peak_bytes, self.account.nbytes)
+            self.largest_step_bytes = max(self.largest_step_bytes, self.account.nbytes - before)
+        if self.spill is not None:
+            self.spill.follow(made)
         sources = [tensor for tensor in read if tensor.requires_grad]
         if sources and made and torch.is_grad_enabled():
             self.eager_gradients = True
@@ -85,6 +92,8 @@ class Notes:
         for slot, readers in bound.gradient_readers.items():
             if slot < bound.roots:
                 self._gradient(inputs[slot], self.calls + readers[0], self.calls + readers[-1])
+        if self.spill is not None:
+            self.spill.program_begins(self.calls)
         self._add(Visit(bound, self.account.nbytes))
 
     def returned(self, tensors: Sequence[Tensor]) -> None:
@@ -122,8 +131,9 @@ class Notes:
                 holds.append(
                     Hold(block.nbytes, born if simple else 0 if retained else block.born, TO_THE_END)
                 )
-                if simple and ours[key] == 1:
+                if simple and ours[key] == 1 and block.parcel is None:
                     given_up.add((run.entry, slot))
+        holds += self.spill.holds(retained) if self.spill is not None else ()
         pinned = frozenset(
             (run.entry, owner) for run in runs for owner, key in run.released.items() if key in kept
         )

@@ -81,7 +81,8 @@ class Run:
         return {slot: live[slot] for slot in bound.program.outputs}
 
     def _root(self, slot: int, tensor: Tensor) -> Cell:
-        plain = tensor if tensor.grad_fn is None else tensor.detach()
+        # With a tensor of our own, the storage's count of users tells whether the caller still has one.
+        plain = tensor if isinstance(tensor, nn.Parameter) else tensor.detach()
         cell = Cell(plain, None, Watch(plain), self.first + self.bound.first_reader[slot])
         self.roots.append(weakref.ref(cell))
         exposed = slot not in self.bound.eager_reads and slot not in self.bound.updated

@@ -50,7 +50,7 @@ class Scope:
 
     def _open(self, device: torch.device) -> None:
         self.ledger, self.tier = ledger_of(device), self.fitted.tier(device)
-        self.notes = Notes(self.ledger)
+        self.notes = Notes(self.ledger, self.tier)
         self.governor = Governor(weakref.proxy(self))
         self.ledger.open(self)
 
@@ -72,6 +72,10 @@ class Scope:
             run.pinned = {owner for entry, owner in pinned if entry == run.entry}
             run.drop()
         self.governor.lose_plan()
+
+    def spill(self) -> bool:
+        """Returns whether that made room."""
+        return self.notes.spill is not None and self.notes.spill.send(self.runs())
 
     def adopt(self, tensor: Tensor, born: int) -> None:
         self.ledger.adopt(tensor, self.notes.account, born)
@@ -141,6 +145,7 @@ class Scope:
             self.fitted.device = bound.device  # a function's weights have only now come to light
             self._open(bound.device)
         recount = self.note_read(inputs)
+        self.governor.before_program(bound)
         self.notes.program(bound, inputs)
         groups, keep = self.governor.admit(bound, recount)
         run = Run(self, bound, len(self.notes.entries) - 1, self.notes.calls - len(bound.sites), groups)
@@ -148,6 +153,8 @@ class Scope:
         outputs = run.forward(inputs, keep)
         for slot, tensor in outputs.items():
             self.adopt(tensor, run.first + bound.producer[bound.owners[slot]])
+        if self.notes.spill is not None:
+            self.notes.spill.follow(outputs.values())
         return outputs
 
     def finish(self, result: Any) -> None:
@@ -175,12 +182,19 @@ class Scope:
                 self._begin_backward()
             except BudgetError:
                 gc.collect()  # the caller's garbage may be all that holds the outputs
-                self._begin_backward()
+                try:
+                    self._begin_backward()
+                except BudgetError:
+                    if not self.spill():
+                        raise
+                    self._begin_backward()
         if run is not None and run.entry != self._reached:
             self._reached = run.entry
             for later in self.runs() if not self.keeps_caches else ():
                 if later.entry > run.entry:
                     later.drop()
+            if self.notes.spill is not None:
+                self.notes.spill.fetch_for(run)
 
     def _begin_backward(self) -> None:
         runs = self.runs()
