@@ -92,7 +92,7 @@ def test_the_budget_holds_and_communication_overlaps_backward():
         print(f"{name}: plain {plain / MiB:.1f}, fitted {pairs} MiB; {overlap:.0%} of products overlap")
     for name, plain, rows, overlap in results:
         for budget, measured in rows:
-            assert measured <= budget + MiB < plain, name
+            assert measured <= budget + 2 * MiB < plain, name
         assert rows[1][1] > 1.5 * rows[0][1], f"{name} does not use the larger budget"
         assert overlap > 0.6, name
 

@@ -115,7 +115,7 @@ def accelerated(model):
     with launched():
         accelerator = accelerate.Accelerator(cpu=True, mixed_precision="bf16", gradient_accumulation_steps=2)
         optimizer = torch.optim.SGD(model.parameters(), 0.5)
-        batches = DataLoader(sentences(12), 3, collate_fn=padded)
+        batches = DataLoader(sentences(12), 3, collate_fn=lambda rows: padded(rows, evenly=True))
         model, optimizer, batches = accelerator.prepare(model, optimizer, batches)
         for batch in batches:
             with accelerator.accumulate(model):

@@ -29,7 +29,7 @@ from tightfit.integrations.sharding import Sharding
 from tightfit.zero.optimizer import ShardedOptimizer
 
 try:
-    import accelerate
+    import accelerate  # type: ignore[import-untyped]
     import transformers
     from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
     from transformers.trainer_callback import ExportableState
