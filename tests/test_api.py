@@ -205,6 +205,16 @@ def test_the_plan_as_text_and_json():
     assert tightfit.stats_of(model).steps == 1
 
 
+def test_an_input_counts_after_the_caller_has_let_go_of_it():
+    model, peaks = tightfit.fit(models.plain_net(), "min"), []
+    for caller_keeps_it in (True, False):
+        batch = [models.rows()]
+        model(batch[0] if caller_keeps_it else batch.pop()).sum().backward()
+        peaks.append(tightfit.plan_of(model).peak)
+        model.zero_grad()
+    assert peaks[0] == peaks[1]
+
+
 def test_importing_loads_no_extra():
     code = "import sys, tightfit; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout

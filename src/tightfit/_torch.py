@@ -200,6 +200,11 @@ def saved_by(node: Any) -> Iterator[tuple[Tensor, Callable[[Any, Any], None]]]:
         )
 
 
+def copies(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """In one kernel, where the device can."""
+    return torch._foreach_mul(list(tensors), 1) if tensors else []
+
+
 def detached(tensor: Tensor) -> Tensor:
     """It shares the version counter even when a dispatch mode is the caller."""
     with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False):

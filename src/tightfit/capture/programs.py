@@ -38,8 +38,14 @@ class Program:
     owners: tuple[int, ...]  # for each slot, the first one that has its storage
 
 
-def lay_out(graph: Graph, native: Mapping[Op, str], cut_at_marks_only: bool) -> list[Program | Op]:
-    """`native` holds operations that are already known to need eager PyTorch."""
+def lay_out(
+    graph: Graph, native: Mapping[Op, str], cut_at_marks_only: bool, whole_nodes: bool
+) -> list[Program | Op]:
+    """`native` holds operations that are already known to need eager PyTorch.
+
+    With `whole_nodes` a program may become one autograd node, so it ends wherever autograd needs a cut.
+    """
+    openers: set[Op] = set()
     ops = list(graph.ops)
     eager = {*native, *(op for op in ops if op.foreign)}
     while True:
@@ -51,15 +57,20 @@ def lay_out(graph: Graph, native: Mapping[Op, str], cut_at_marks_only: bool) -> 
         last_read.update((op, len(ops)) for op in found_in(graph.outputs, Op))
         steps: list[_Run | Op] = []
         stop = 0
-        for is_eager, group in itertools.groupby(ops, eager.__contains__):
+        parts = dict(zip(ops, itertools.accumulate(op in openers for op in ops), strict=True))
+        for (is_eager, _), group in itertools.groupby(ops, lambda op: (op in eager, parts[op])):  # noqa: B023
             members = list(group)
             stop += len(members)
             outputs = [op for op in members if last_read.get(op, -1) >= stop]
             steps += members if is_eager else [_Run(members, outputs, graph.hints)]
         more = next(filter(None, (step.misfits() for step in steps if isinstance(step, _Run))), None)
-        if more is None:
+        if more is not None:
+            eager.update(more)
+        elif whole_nodes:
+            openers = {step.ops[cut] for step in steps if isinstance(step, _Run) for cut in step.forced}
+            whole_nodes = False  # tensors that only now pass between programs are not the caller's
+        else:
             return [step.program(cut_at_marks_only) if isinstance(step, _Run) else step for step in steps]
-        eager.update(more)
 
 
 def _with_views_last(ops: list[Op], eager: set[Op]) -> list[Op]:

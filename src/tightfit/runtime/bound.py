@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import cached_property
 
+from tightfit import _torch
 from tightfit.capture.ops import Expr, same_layout
 from tightfit.capture.programs import Program, Site
 from tightfit.planner.chain import Call, Chain, Group, Offload, Option, Value, fastest_option
@@ -106,6 +107,41 @@ class Bound:
     @cached_property
     def shared_bytes(self) -> int:
         return sum(self.nbytes[owner] for owner in self.shared if owner >= self.roots)
+
+    @cached_property
+    def name(self) -> str:
+        return " .. ".join(dict.fromkeys((self.sites[0].name, self.sites[-1].name)))
+
+    @cached_property
+    def gradients_made_bytes(self) -> list[int]:
+        """Before each site's backward: the gradients of the program's inputs that later sites have made."""
+        made = [0] * len(self.sites)
+        for slot, readers in self.gradient_readers.items():
+            if slot < self.roots and readers[-1]:
+                made[readers[-1] - 1] += self._root_bytes(slot)
+        return list(itertools.accumulate(reversed(made)))[::-1]
+
+    @cached_property
+    def gradient_bytes(self) -> int:
+        return sum(self._root_bytes(slot) for slot in self.gradient_readers if slot < self.roots)
+
+    def _root_bytes(self, slot: int) -> int:
+        spec = self.program.inputs[slot].spec
+        assert spec is not None
+        return int(_torch.evaluate(spec.nbytes, self.sizes))
+
+    @cached_property
+    def quietly_updated(self) -> set[int]:
+        return {site.inputs[position] for site, m in self._both() for position in m.traits.quiet_updates}
+
+    @cached_property
+    def eagerly_saved_outputs(self) -> set[int]:
+        return {
+            slot
+            for site, menu in self._both()
+            for number, slot in enumerate(site.outputs, len(site.inputs))
+            if slot in self.program.outputs and any(number in reads for reads in menu.traits.eager_reads)
+        }
 
     @cached_property
     def _tangent_bytes(self) -> list[int]:

@@ -54,12 +54,8 @@ class Cell:
 
     def copy(self) -> Tensor:
         """Take a copy with the same strides, out of the way of a coming write."""
-        tensor = self.tensor
-        assert tensor is not None
-        extent = 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
-        with torch.no_grad():
-            flat = tensor.as_strided((extent if tensor.numel() else 0,), (1,)).clone()
-        self.tensor, self.copied = flat.as_strided(tensor.shape, tensor.stride()).detach(), True
+        assert self.tensor is not None
+        self.tensor, self.copied = copy_with_strides(self.tensor), True
         if self.watch is not None:
             self.watch.let_go()
         return self.tensor
@@ -91,3 +87,14 @@ class Call:
 
 def alive(ref: "weakref.ref[Cell] | None") -> Cell | None:
     return None if ref is None else ref()
+
+
+def spanned(tensor: Tensor) -> Tensor:
+    """The stretch of its storage that `tensor` shows, flat."""
+    extent = 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.as_strided((extent if tensor.numel() else 0,), (1,))
+
+
+def copy_with_strides(tensor: Tensor) -> Tensor:
+    with torch.no_grad():
+        return spanned(tensor).clone().as_strided(tensor.shape, tensor.stride()).detach()

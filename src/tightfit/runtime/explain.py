@@ -41,6 +41,7 @@ class Verdict:
                 outcome.peak_bytes - outcome.held_at_peak_bytes - new
             ),
             "other forwards in flight": room.rival_bytes,
+            "CUDA graphs": room.pool_bytes,
             "outputs of earlier steps": room.loose_bytes,
             "inputs and other": room.residents.other + room.margin_bytes,
         }

@@ -18,10 +18,12 @@ from tightfit.capture.containers import Entrances, own_copy
 from tightfit.capture.outputs import selected
 from tightfit.capture.switches import left_to_the_planner
 from tightfit.device import memory
+from tightfit.device.graphs import Recorder
 from tightfit.device.tiers import Tier, tier_for
 from tightfit.runtime.explain import Verdict
 from tightfit.runtime.graphs import CapturedGraph
 from tightfit.runtime.options import Options
+from tightfit.runtime.recordings import Recordings
 from tightfit.runtime.residents import find_optimizers
 from tightfit.runtime.scheduler import Scheduler
 from tightfit.runtime.scope import Scope
@@ -76,6 +78,7 @@ class Fitted:
         self.device = torch.device("cpu")
         self.scheduler = Scheduler(Library(options.compile))
         self.graphs: list[CapturedGraph] = []
+        self.recordings = Recordings()
         self.regions: dict[str, str] = {}
         self.verdict: Verdict | None = None
         self.steps = 0
@@ -168,6 +171,8 @@ class Fitted:
                 result = self._captured(args, kwargs)
             if self._built() != built:
                 gc.collect()  # tracing leaves cycles that hold this step's frames, and so its tensors
+            if self.options.cuda_graphs:
+                Recorder.check(self.device)  # only now is a function's device known
             scope.finish(result)
         except BaseException:
             scope.abandon()
@@ -196,6 +201,8 @@ class Fitted:
         self.had_ample_room = (
             1.25 * planner.outcome(planner.unconstrained).peak_bytes <= verdict.room.free_bytes
         )
+        if self.options.cuda_graphs and first_pass:
+            self.recordings.settle(verdict)
         spilled = sum(verdict.spilled_bytes.values())
         self.had_to_spill = spilled > 0 and planner.floor_bytes + spilled > verdict.room.free_bytes
         before = memory.high_water_bytes(self.device)

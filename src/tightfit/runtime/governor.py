@@ -16,6 +16,7 @@ from tightfit.runtime.scheduler import Decision, Terms
 from tightfit.runtime.script import Entry, Hold, Leaf, Record, Visit, part_of
 
 if TYPE_CHECKING:
+    from tightfit.runtime.recording import Recording
     from tightfit.runtime.scope import Scope
 
 # With no step to go by, a forward keeps everything only while that takes less than this share of the room.
@@ -57,25 +58,26 @@ class Governor:
         weights.update((id(weight), weight) for weight in wrapping.weights)
         for key in wrapping.covered:
             ledger.forget(key)
-        inputs = [ref() for each in (scope, *rivals) for ref in each.inputs.values()]
+        inputs = [tensor for each in (scope, *rivals) for tensor in each.inputs.values()]
         named = [fitted.options.optimizer for fitted in in_flight if fitted.options.optimizer is not None]
-        residents = census(device, weights.values(), inputs, named, wrapping.covered.union(ledger.blocks))  # type: ignore[arg-type]
+        residents = census(device, weights.values(), inputs, named, wrapping.covered.union(ledger.blocks))
         residents = replace(residents, other=residents.other + wrapping.reserved_bytes)
         rival_bytes = sum(rival.held_bytes for rival in rivals)
+        pool_bytes = self._pool_bytes()
+        counted = residents.total + rival_bytes + pool_bytes + ledger.block_bytes + scope.held_bytes
         in_use = memory.allocated_bytes(device)
         if in_use is None:
-            in_use = residents.total + rival_bytes + ledger.block_bytes + scope.held_bytes
+            in_use = counted
         else:
-            counted = (
-                residents.total - residents.foreseen + rival_bytes + ledger.block_bytes + scope.held_bytes
-            )
+            in_use += sum(recording.idle_bytes for recording in self._recordings())
+            counted -= residents.foreseen
             # FSDP2's reserve is not in use at every moment, and must last even so.
             unseen = max(0, in_use - counted) if wrapping.covered else in_use - counted
             residents = replace(residents, other=residents.other + unseen)
         budget = min(fitted.options.budget.bytes_on(device, in_use) for fitted in in_flight)
         loose_bytes = ledger.block_bytes - scope.notes.account.nbytes
         margin_bytes = self._fitted.margin_bytes(device)
-        self._room = Room(budget, residents, loose_bytes, rival_bytes, margin_bytes, wrapping)
+        self._room = Room(budget, residents, loose_bytes, rival_bytes, pool_bytes, margin_bytes, wrapping)
         if self._first_resident_bytes is None:
             self._first_resident_bytes = residents.total
         return self._room
@@ -89,7 +91,26 @@ class Governor:
                 if rival.held_bytes < held:
                     self._measure()
                     return True
-        return False
+        return self._evict_a_recording(sparing=None)
+
+    def _evict_a_recording(self, sparing: Bound | None) -> bool:
+        evicted = any(owner.evict(sparing) for owner in self._scope.ledger.recordings)
+        if evicted:
+            self._measure()
+        return evicted
+
+    def free_bytes(self, recount: bool) -> int:
+        return (self._measure() if recount or self._room is None else self._room).free_bytes
+
+    def after_playing(self) -> None:
+        if self._room is not None and self._room.pool_bytes != self._pool_bytes():
+            self._measure()
+
+    def _recordings(self) -> list["Recording"]:
+        return [recording for owner in self._scope.ledger.recordings for recording in owner.kept.values()]
+
+    def _pool_bytes(self) -> int:
+        return sum(recording.nbytes for recording in self._recordings())
 
     def _spill(self, short_of_room: bool) -> None:
         """Once a step has had to, it spills all that it can, whenever a fair amount has come together."""
@@ -154,6 +175,11 @@ class Governor:
             gradients = list(room.gradients(record.leaves, self._detained()))
             self._expected = self._judge(record, later, gradients, forward_bytes)
             if self._expected is not None:
+                decision = self._expected.decision
+                slowed = decision.schedule != decision.planner.fastest and not self._expected.least
+                if slowed and self._evict_a_recording(sparing=first):
+                    self._expected = None
+                    continue
                 self._reserve(self._expected)
             elif not self._evict_a_rival():
                 self._keeping = False
@@ -272,7 +298,7 @@ class Governor:
         if self._expected is None or scope.trial:
             record = scope.notes.record(scope.runs(), caller_holds=False)
             room = self._measure()
-            room = replace(room, loose_bytes=0, rival_bytes=0)
+            room = replace(room, loose_bytes=0, rival_bytes=0, pool_bytes=0)
             gradients = list(room.gradients(record.leaves, detained=False))
             planner = self._fitted.scheduler.planner(record.script(gradients, 0), self._terms)
             if planner.within(room.free_bytes) is None or room.step_bytes(record.leaves) > room.budget:

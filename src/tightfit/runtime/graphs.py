@@ -15,6 +15,7 @@ from tightfit.capture.ops import Expr, Graph, Op, Scalar, call, found_in, substi
 from tightfit.capture.programs import Program, lay_out
 from tightfit.capture.read import Unreadable, drop_checkpoints, read, source_line
 from tightfit.runtime.bound import Bound, SiteUntraceable
+from tightfit.runtime.options import Options
 from tightfit.runtime.scope import Scope, overlap
 
 if TYPE_CHECKING:
@@ -22,9 +23,9 @@ if TYPE_CHECKING:
 
 
 class _Layout:
-    def __init__(self, graph: Graph, native: dict[Op, str], cut_at_marks_only: bool) -> None:
+    def __init__(self, graph: Graph, native: dict[Op, str], options: Options) -> None:
         self.graph, self.native = graph, native
-        self.steps = lay_out(graph, native, cut_at_marks_only)
+        self.steps = lay_out(graph, native, options.budget.given, options.cuda_graphs)
         self.last_reads = _last_reads(self.steps, found_in(graph.outputs, Op))
 
 
@@ -74,7 +75,7 @@ class CapturedGraph:
                 for op in dead:
                     del values[op]
                 with _torch.without_dispatch_modes():
-                    values.update((step.outputs[s], t) for s, t in scope.run(bounds[step], inputs).items())
+                    values.update((step.outputs[s], t) for s, t in _run(scope, bounds[step], inputs).items())
             else:
                 _run_eagerly(graph, step, values, sizes, dead)
         if graph.last_mode != graph.first_mode:
@@ -91,10 +92,9 @@ class CapturedGraph:
     def _bind(
         self, fitted: "Fitted", graph: Graph, kinds: tuple[masks.Kind, ...], sizes: dict[Expr, int]
     ) -> tuple[_Layout, dict[Program, Bound]]:
-        marks_only = fitted.options.budget.given
         if kinds not in self._layouts:
             self._layouts[kinds] = _Layout(
-                with_heads_together(masks.specialised(graph, self._probe, kinds)), {}, marks_only
+                with_heads_together(masks.specialised(graph, self._probe, kinds)), {}, fitted.options
             )
             self._report(fitted, self._layouts[kinds])
         while True:
@@ -112,7 +112,7 @@ class CapturedGraph:
                     if s.segment == error.site.segment
                 ]
                 native = {**layout.native, **{op: reason for site in alike for op in site.ops}}
-                self._layouts[kinds] = _Layout(layout.graph, native, marks_only)
+                self._layouts[kinds] = _Layout(layout.graph, native, fitted.options)
                 self._report(fitted, self._layouts[kinds])
 
     def _report(self, fitted: "Fitted", layout: _Layout) -> None:
@@ -130,6 +130,11 @@ class CapturedGraph:
                 if reason not in told:
                     told.add(reason)
                     fitted.note_region(op.where, reason)
+
+
+def _run(scope: Scope, bound: Bound, inputs: list[Tensor]) -> dict[int, Tensor]:
+    played = scope.fitted.recordings.run(scope, bound, inputs) if scope.fitted.options.cuda_graphs else None
+    return scope.run(bound, inputs) if played is None else played
 
 
 def _filled(structure: Any, values: dict[Op, Any], sizes: dict[Expr, int]) -> Any:

@@ -14,6 +14,7 @@ from tightfit.device.tiers import Tier
 from tightfit.runtime.parcel import Parcel
 
 if TYPE_CHECKING:
+    from tightfit.runtime.recordings import Recordings
     from tightfit.runtime.scope import Scope
 
 # A loop that keeps each step's loss must not outgrow a budget that the first step met exactly.
@@ -45,6 +46,7 @@ class Ledger:
         self.device = device
         self.blocks: dict[int, Block] = {}
         self.block_bytes = 0
+        self.recordings: weakref.WeakSet[Recordings] = weakref.WeakSet()
         self._scopes: list[weakref.ref[Scope]] = []
         self._passed: tuple[int, set[int]] = (-1, set())
 

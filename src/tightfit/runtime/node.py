@@ -12,11 +12,11 @@ from tightfit.device.memory import drawing_again
 from tightfit.runtime.cells import Call
 from tightfit.variants.library import Menu
 
-_FREED = (
+FREED = (
     "Trying to backward through the graph a second time (or directly access saved tensors after they have "
     "already been freed). Specify retain_graph=True if you need to backward through the graph a second time."
 )
-_MODIFIED = (
+MODIFIED = (
     "one of the variables needed for gradient computation has been modified by an inplace operation: "
     "an input or output of {name} changed after its forward"
 )
@@ -69,14 +69,14 @@ class _Node(torch.autograd.Function):
         reads = frozenset().union(*(menu.traits.eager_reads[index] for index in present))
         if call is None:
             if reads or torch.is_grad_enabled():
-                raise RuntimeError(_FREED)
+                raise RuntimeError(FREED)
             # Eager saved nothing here, so it allows any number of passes.
             return (None, *_run(menu, menu.variants[-1], [None] * len(menu.segment.inputs), [], given))
         run = call.run
         if reads & call.spent:
-            raise RuntimeError(_FREED)
+            raise RuntimeError(FREED)
         if any(n < len(call.watches) and (watch := call.watches[n]) and watch.changed for n in reads):
-            raise RuntimeError(_MODIFIED.format(name=run.bound.sites[call.index].name))
+            raise RuntimeError(MODIFIED.format(name=run.bound.sites[call.index].name))
         run.scope.backward_reaches(run)
         run.reach(call)
         if torch.is_grad_enabled():

@@ -71,6 +71,12 @@ class Notes:
             own = sum(t.nbytes for t in flowing if t.device == self.ledger.device and not _of_a_weight(t))
             self._backward_bytes = max(self._backward_bytes, 1, own + own // 2)
 
+    def played(self, name: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor], ns: int) -> None:
+        """To the rest of the step, a recording is one eager operation."""
+        self.end_stretch()
+        self.eager_operation(inputs, outputs)
+        self._add(Stretch(name, self.account.nbytes, self._backward_bytes, "CUDA graph", ns))
+
     def _gradient(self, tensor: Tensor, start: int, stop: int) -> None:
         """The calls from `start` up to `stop` read `tensor`; a gradient for it waits until its
         maker's turn.

@@ -50,12 +50,13 @@ class Room:
     residents: Residents
     loose_bytes: int  # outputs of earlier forwards that are still held
     rival_bytes: int  # what other forwards in flight keep for their backward
+    pool_bytes: int  # of CUDA graphs
     margin_bytes: int
     wrapping: Wrapping
 
     @property
     def fixed_bytes(self) -> int:
-        return self.residents.total + self.rival_bytes + self.margin_bytes
+        return self.residents.total + self.rival_bytes + self.pool_bytes + self.margin_bytes
 
     @property
     def free_bytes(self) -> int:
@@ -96,4 +97,4 @@ class Room:
             if tensor is not None and tensor.grad is None and id(tensor) not in leaving
         )
         growth = sum(f.settled_bytes - f.resident_bytes + f.step_bytes for f, _ in residents.sharded)
-        return residents.total - residents.foreseen + new + growth + self.margin_bytes
+        return residents.total - residents.foreseen + new + growth + self.pool_bytes + self.margin_bytes

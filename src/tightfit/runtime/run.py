@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from tightfit import _torch
-from tightfit.device.memory import drawing_again, random_state
+from tightfit.device.memory import drawing_again
 from tightfit.planner.chain import Group, Offload
 from tightfit.runtime.bound import Bound
 from tightfit.runtime.cells import Call, Cell, Watch, alive
@@ -53,7 +53,7 @@ class Run:
             call = Call(self, index, [cells[slot] for slot in site.inputs])
             self._calls.append(weakref.ref(call))
             if menu.traits.random:
-                call.random_state = random_state(menu.device)
+                call.random_state = self.scope.random_state(menu.device)
             outputs, updates = self._execute(call, self._groups[index], replay=False)
             for position, update in zip(menu.traits.updated_inputs, updates, strict=True):
                 slot = site.inputs[position]
@@ -81,8 +81,7 @@ class Run:
         return {slot: live[slot] for slot in bound.program.outputs}
 
     def _root(self, slot: int, tensor: Tensor) -> Cell:
-        # With a tensor of our own, the storage's count of users tells whether the caller still has one.
-        plain = tensor if isinstance(tensor, nn.Parameter) else tensor.detach()
+        plain = tensor if isinstance(tensor, nn.Parameter) else self.scope.alias(tensor)
         cell = Cell(plain, None, Watch(plain), self.first + self.bound.first_reader[slot])
         self.roots.append(weakref.ref(cell))
         exposed = slot not in self.bound.eager_reads and slot not in self.bound.updated
@@ -268,6 +267,8 @@ class Run:
         if call is None or not menu.traits.replayable:
             return
         self.check_unchanged(call, range(len(call.inputs)))
+        if menu.traits.random and call.random_state is None:
+            raise RuntimeError(f"{self.bound.sites[index].name} would have to draw its random numbers again")
         with drawing_again(menu.device, call.random_state):
             outputs, _ = self._execute(call, self._groups[index], second_pass)
         for slot, output in zip(self.bound.sites[index].outputs, outputs, strict=True):

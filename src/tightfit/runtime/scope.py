@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from tightfit import _torch
+from tightfit.device import memory
 from tightfit.planner.chain import Group
 from tightfit.planner.plan import BudgetError
 from tightfit.runtime.bound import Bound
@@ -30,6 +31,8 @@ if TYPE_CHECKING:
 
 
 class Scope:
+    random_state = staticmethod(memory.random_state)
+
     def __init__(
         self,
         fitted: "Fitted",
@@ -40,7 +43,7 @@ class Scope:
         self.fitted, self._written, self.trial = fitted, written, written is not None
         self.passes = 0  # of backward
         self.keeps_caches = False  # through this backward pass, for the next
-        self.inputs = {id(tensor): weakref.ref(tensor) for tensor in arguments}
+        self.inputs = weakref.WeakValueDictionary({id(tensor): tensor for tensor in arguments})
         self._runs: list[weakref.ref[Run]] = []
         self._unsorted: list[weakref.ref[Cell]] = []
         self._holders: dict[int, list[weakref.ref[Cell]]] = {}
@@ -79,6 +82,13 @@ class Scope:
 
     def adopt(self, tensor: Tensor, born: int) -> None:
         self.ledger.adopt(tensor, self.notes.account, born)
+
+    def alias(self, tensor: Tensor) -> Tensor:
+        """With a tensor of our own, the storage's count of users tells whether the caller still has one."""
+        ours = tensor.detach()
+        if id(tensor) in self.inputs:  # it must stay in the census when the caller lets go
+            self.inputs[id(ours)] = ours
+        return ours
 
     def hold(self, cell: Cell) -> None:
         """`cell` shows a tensor that others can write to."""
@@ -125,7 +135,7 @@ class Scope:
             if tensor.is_leaf and (tensor.requires_grad or isinstance(tensor, torch.nn.Parameter)):
                 known[id(tensor)] = tensor
             else:
-                self.inputs[id(tensor)] = weakref.ref(tensor)
+                self.inputs[id(tensor)] = tensor
         return bool(new)
 
     def ran_eagerly(self, read: list[Tensor], made: list[Tensor]) -> None:
@@ -156,6 +166,15 @@ class Scope:
         if self.notes.spill is not None:
             self.notes.spill.follow(outputs.values())
         return outputs
+
+    def free_bytes(self, inputs: Sequence[Tensor]) -> int:
+        """What is left of the budget at this moment."""
+        recount = self.note_read(inputs)
+        return self.governor.free_bytes(recount) - self.notes.account.nbytes - self.held_bytes
+
+    def played(self, bound: Bound, inputs: Sequence[Tensor], outputs: Sequence[Tensor], ns: int) -> None:
+        self.notes.played(bound.name, inputs, outputs, ns)
+        self.governor.after_playing()
 
     def finish(self, result: Any) -> None:
         tensors = [

@@ -29,6 +29,8 @@ class Stretch:
     name: str
     forward_bytes: int  # the most that the step held meanwhile
     backward_bytes: int  # what its backward is thought to add
+    action: str = "eager"
+    ns: int = 0
 
 
 Entry = Visit | Stretch
@@ -77,7 +79,7 @@ class Script:
                 forward = self.forward_bytes + entry.base_bytes
                 calls += entry.bound.calls(len(calls), pinned, given_up, forward, backward)
             else:
-                option = Option("eager", 0, 0, 0, entry.forward_bytes, entry.backward_bytes)
+                option = Option(entry.action, entry.ns, 0, 0, entry.forward_bytes, entry.backward_bytes)
                 calls.append(Call(entry.name, (option,), (), self.forward_bytes, backward[0], False, False))
         for index, choice in self.fixed:
             calls[index] = replace(calls[index], options=(calls[index].options[choice],))
@@ -145,7 +147,9 @@ class Record:
         entries = tuple(
             Visit(next(remaining), scale(entry.base_bytes))
             if isinstance(entry, Visit)
-            else Stretch(entry.name, scale(entry.forward_bytes), scale(entry.backward_bytes))
+            else replace(
+                entry, forward_bytes=scale(entry.forward_bytes), backward_bytes=scale(entry.backward_bytes)
+            )
             for entry in self.entries
         )
         return replace(

@@ -35,6 +35,7 @@ class Traits:
     # outputs, then intermediates. Eager refuses a backward if one of them was changed or freed.
     eager_reads: tuple[frozenset[int], ...]
     random: bool
+    draws_on_cpu: bool
     replayable: bool
     twice_differentiable: bool
     # Compiled variants round differently, and here that could change a choice or the order of draws.
@@ -188,6 +189,7 @@ class _Tracer:
             frozenset(updated) - self.bumped,
             self.eager_reads(nodes, positions),
             any(map(is_random, nodes[: self.boundary])),
+            any(is_random(node) and tensors(node)[0].is_cpu for node in nodes),
             # Nothing says that a second run of someone else's operator gives the same result.
             all(operator.namespace in _OWN_NAMESPACES for operator in operators),
             # Dynamo records a custom function's backward as it runs without a graph.
