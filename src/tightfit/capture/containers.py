@@ -33,7 +33,7 @@ class Entrances:
     def opened(self, modules: Sequence[nn.Module]) -> Iterator[None]:
         theirs = {
             kind
-            for kind in set(map(type, modules))
+            for kind in {type(module) for module in modules}
             if kind.forward is not nn.Module.forward
             and getattr(kind.forward, "__module__", "").startswith("torch.nn.modules.")
         }

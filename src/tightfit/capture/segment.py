@@ -97,13 +97,12 @@ def _signature(arguments: Any) -> Any:
     """Subgraphs, such as a custom autograd function's, count by their code and not by their names."""
     subgraphs = []
     for module in found_in(arguments, fx.GraphModule):
-        numbers = {node: Ref(index) for index, node in enumerate(module.graph.nodes)}
+        numbers: dict[fx.Node, Any] = {node: Ref(index) for index, node in enumerate(module.graph.nodes)}
         for node in module.graph.nodes:
             inner = getattr(module, node.target) if node.op == "get_attr" else None
             target = node.target if node.op.startswith("call") else None
-            subgraphs.append(
-                (target, _signature((fx.node.map_arg((node.args, node.kwargs), numbers.__getitem__), inner)))
-            )
+            numbered = fx.node.map_arg((node.args, node.kwargs), numbers.__getitem__)
+            subgraphs.append((target, _signature((numbered, inner))))
 
     def exact(item: Any) -> Any:
         return (

@@ -70,6 +70,8 @@ class Partition:
 
 class Traced:
     spends_saved = False
+    private_saved: Sequence[int]
+    gradient_strides: Sequence[tuple[int, ...]]
 
     def __init__(
         self, partition: Partition, sizes: tuple[int, ...], rates: Rates, lean: "Traced | None"
