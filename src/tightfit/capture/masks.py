@@ -5,7 +5,7 @@ none is needed. That costs quadratic memory and the fastest kernels. So each ste
 the masks and classifies them, and then runs a graph from which the needless ones are gone.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
 from typing import Any
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from tightfit.capture.ops import Graph, Op, substituted, without_dead
+from tightfit.capture.ops import Expr, Graph, Op, substituted, without_dead
 
 _POSITIONAL = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 
@@ -29,6 +29,15 @@ class Kind(Enum):
 class Probe:
     ops: tuple[Op, ...]
     masks: tuple[Op, ...]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How one call of a graph computes a mask."""
+
+    op: Op
+    given: Mapping[Op, Any]  # the graph's inputs and constants
+    sizes: Mapping[Expr, int]
 
 
 def _arguments(op: Op) -> dict[str, Any]:
@@ -62,6 +71,15 @@ def probe_of(graph: Graph) -> Probe:
 
 
 def classify(mask: Tensor) -> Kind:
+    return kind_from(facts_of(mask).tolist(), mask.shape)
+
+
+def kind_from(facts: Sequence[bool], shape: Sequence[int]) -> Kind:
+    return Kind.OPEN if facts[0] else Kind.CAUSAL if facts[1] and shape[-2] == shape[-1] else Kind.OTHER
+
+
+def facts_of(mask: Tensor, lower: Tensor | None = None) -> Tensor:
+    """Whether it allows everything, and whether it allows just `lower`, by default the lower triangle."""
     # Look once at what is only broadcast.
     rows, columns = mask.shape[-2:]
     mask = mask[tuple(slice(None) if stride else slice(1) for stride in mask.stride()[:-2])]
@@ -70,9 +88,9 @@ def classify(mask: Tensor) -> Kind:
     else:
         allowed, blocked = mask == 0, mask <= torch.finfo(mask.dtype).min
     is_open = allowed.all()
-    lower = torch.ones(rows, columns, dtype=torch.bool, device=mask.device).tril_()
-    facts = torch.stack([is_open, torch.where(lower, allowed, blocked).all()]).tolist()
-    return Kind.OPEN if facts[0] else Kind.CAUSAL if facts[1] and rows == columns else Kind.OTHER
+    if lower is None:
+        lower = torch.ones(rows, columns, dtype=torch.bool, device=mask.device).tril_()
+    return torch.stack([is_open, torch.where(lower, allowed, blocked).all()])
 
 
 def specialised(graph: Graph, probe: Probe, kinds: Sequence[Kind]) -> Graph:

@@ -7,6 +7,8 @@ import psutil
 import torch
 from torch import Tensor
 
+from tightfit import _torch
+
 _HEADROOM = 0.08  # of what is free, left for fragmentation and for other programs
 # cuBLAS takes its workspaces on the first step, and the allocator hands out blocks whole.
 _CUDA_MARGIN_BYTES = 96 << 20
@@ -34,6 +36,13 @@ def allocated_bytes(device: torch.device) -> int | None:
 
 def high_water_bytes(device: torch.device) -> int | None:
     return torch.cuda.max_memory_allocated(device) if device.type == "cuda" else None
+
+
+def address(tensor: Tensor) -> int:
+    """Of its first element. Each fake storage is given a stretch of made-up addresses."""
+    if isinstance(tensor, _torch.FakeTensor):
+        return (_torch.storage_id(tensor) << 64) + int(tensor.storage_offset()) * tensor.itemsize
+    return tensor.data_ptr()
 
 
 def margin_bytes(device: torch.device, step_bytes: int) -> int:

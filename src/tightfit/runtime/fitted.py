@@ -13,12 +13,13 @@ import torch
 from torch import Tensor, fx, nn
 
 from tightfit import _torch
-from tightfit.capture import marks
+from tightfit.capture import marks, masks
 from tightfit.capture.containers import Entrances, own_copy
 from tightfit.capture.outputs import selected
 from tightfit.capture.switches import left_to_the_planner
 from tightfit.device import memory
 from tightfit.device.graphs import Recorder
+from tightfit.device.progress import say
 from tightfit.device.tiers import Tier, tier_for
 from tightfit.runtime.explain import Verdict
 from tightfit.runtime.graphs import CapturedGraph
@@ -31,7 +32,6 @@ from tightfit.runtime.tracker import Tracker, users_line
 from tightfit.runtime.wrappers import Wrapping, under_ddp, under_fsdp
 from tightfit.variants.library import Library
 
-_log = logging.getLogger("tightfit")
 _scope: contextvars.ContextVar[Scope | None] = contextvars.ContextVar("tightfit_scope", default=None)
 _RECAPTURES = 64  # of one function
 _MOST_REGIONS = 200
@@ -65,12 +65,14 @@ def _backend(
     """Dynamo keeps this and what it returns for ever, so neither holds more than a weak reference."""
     fitted = owner()
     assert fitted is not None
-    _log.info("capturing graph %d", len(fitted.graphs) + 1)
+    say("captured graph %d", len(fitted.graphs) + 1)
     fitted.graphs.append(CapturedGraph(fitted, module, examples))
     return functools.partial(_run_graph, weakref.ref(fitted.graphs[-1]))
 
 
 class Fitted:
+    fake_mode: _torch.FakeTensorMode | None = None  # in a dry run, the one that all its tensors belong to
+
     def __init__(self, forward: Callable[..., Any], module: nn.Module | None, options: Options) -> None:
         self._forward, self.options = forward, options
         self.module = module
@@ -91,6 +93,7 @@ class Fitted:
         self._ddp: weakref.ref[nn.parallel.DistributedDataParallel] | None = None
 
     def _capture(self) -> _torch.Dynamo:
+        say("capturing the forward pass")
         marks.record_marks()
         find_optimizers()
         backend = functools.partial(_backend, weakref.ref(self))
@@ -125,6 +128,9 @@ class Fitted:
             return under_ddp(ddp)
         groups = _torch.fsdp_groups(self._modules)
         return under_fsdp(groups, self.device) if groups else Wrapping()
+
+    def kind_of(self, mask: Tensor, recipe: masks.Recipe) -> masks.Kind:
+        return masks.classify(mask)
 
     def margin_bytes(self, device: torch.device) -> int:
         return memory.margin_bytes(device, self.options.budget.nbytes or 0) + self._learnt_margin_bytes
@@ -187,7 +193,7 @@ class Fitted:
     def note_region(self, where: str, why: str) -> None:
         if self.regions.get(where, _UNEXPLAINED) == _UNEXPLAINED and len(self.regions) < _MOST_REGIONS:
             self.regions[where] = why
-            _log.info("running eagerly at %s: %s", where, why)
+            say("running eagerly at %s: %s", where, why)
 
     def note_eager_code(self) -> None:
         """Dynamo can skip a whole function without a word, as when it has been recaptured too often."""

@@ -49,6 +49,10 @@ class Governor:
     def _rivals(self) -> list["Scope"]:
         return [scope for scope in self._scope.ledger.scopes() if scope.notes is not self._scope.notes]
 
+    def _allocated_bytes(self) -> int | None:
+        """No allocator sees a dry run."""
+        return memory.allocated_bytes(self._scope.ledger.device) if self._fitted.fake_mode is None else None
+
     def _measure(self) -> Room:
         scope, ledger, device = self._scope, self._scope.ledger, self._scope.ledger.device
         rivals = self._rivals()
@@ -65,7 +69,7 @@ class Governor:
         rival_bytes = sum(rival.held_bytes for rival in rivals)
         pool_bytes = self._pool_bytes()
         counted = residents.total + rival_bytes + pool_bytes + ledger.block_bytes + scope.held_bytes
-        in_use = memory.allocated_bytes(device)
+        in_use = self._allocated_bytes()
         if in_use is None:
             in_use = counted
         else:
@@ -274,7 +278,7 @@ class Governor:
     def after_eager_operation(self, recount: bool) -> None:
         scope = self._scope
         room = self._room or self._measure()
-        if recount and memory.allocated_bytes(scope.ledger.device) is None:
+        if recount and self._allocated_bytes() is None:
             room = self._measure()
         # We hear of an operation only when it has run, so keep room for a few more like the largest.
         ahead = 0 if self._expected is not None else 2 * scope.notes.largest_step_bytes
@@ -321,7 +325,7 @@ class Governor:
         passed = scope.ledger.weights_passed()
         waiting = passed.intersection(leaves)
         waiting_bytes = sum(leaves[key].nbytes for key in waiting)
-        if memory.allocated_bytes(scope.ledger.device) is not None:
+        if self._allocated_bytes() is not None:
             waiting_bytes = 0  # the allocator has counted them
         sample = next((leaf.tensor() for leaf in leaves.values()), None)
         detained = self._detained() or (sample is not None and not _torch.will_accumulate(sample))

@@ -61,7 +61,7 @@ class CapturedGraph:
             return self._module(*args)
         values: dict[Op, Any] = {**dict(zip(graph.inputs, args, strict=True)), **graph.constants}
         sizes = {symbol: args[position] for symbol, position in graph.symbols.items()}
-        kinds = self._classify(graph, dict(values), sizes) if self._probe.masks else ()
+        kinds = self._classify(scope.fitted, graph, values, sizes) if self._probe.masks else ()
         with _torch.without_dispatch_modes():
             layout, bounds = self._bind(scope.fitted, graph, kinds, sizes)
         if any(_writes_to_an_alias(bound, values) for bound in bounds.values() if bound.updated):
@@ -83,11 +83,12 @@ class CapturedGraph:
         return _filled(layout.graph.outputs, values, sizes)
 
     def _classify(
-        self, graph: Graph, values: dict[Op, Any], sizes: dict[Expr, int]
+        self, fitted: "Fitted", graph: Graph, given: dict[Op, Any], sizes: dict[Expr, int]
     ) -> tuple[masks.Kind, ...]:
+        values = dict(given)
         for op, dead in zip(self._probe.ops, self._probe_last_reads, strict=True):
             _run_eagerly(graph, op, values, sizes, dead)
-        return tuple(masks.classify(values[mask]) for mask in self._probe.masks)
+        return tuple(fitted.kind_of(values[op], masks.Recipe(op, given, sizes)) for op in self._probe.masks)
 
     def _bind(
         self, fitted: "Fitted", graph: Graph, kinds: tuple[masks.Kind, ...], sizes: dict[Expr, int]

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from tightfit import _torch
+from tightfit.device import memory
 from tightfit.zero.footprint import Footprint
 from tightfit.zero.kinds import Kind, StateForecast, classify
 from tightfit.zero.optimizer import ShardedOptimizer
@@ -57,7 +58,7 @@ class _Counter:
             if isinstance(tensor, Tensor) and tensor.device == self._device:
                 if not _torch.has_plain_storage(tensor):
                     total += self.add(_torch.plain_parts(tensor))
-                elif (address := tensor.data_ptr()) not in self._seen:
+                elif (address := memory.address(tensor)) not in self._seen:
                     self._seen.add(address)
                     storage = tensor.untyped_storage()
                     if _torch.id_of_storage(storage) not in self._elsewhere:
@@ -112,6 +113,7 @@ def _values(state: Any) -> Iterable[Any]:
         yield from value if isinstance(value, (list, tuple)) else (value,)
 
 
+@_torch.without_dispatch_modes()  # the forecast takes a real step
 def _unallocated_bytes(optimizer: Optimizer, device: torch.device) -> int:
     try:
         kind = classify(optimizer, "whole", staged=False)

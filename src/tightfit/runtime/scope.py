@@ -236,7 +236,8 @@ class Scope:
 def overlap(one: Tensor, other: Tensor) -> bool:
     def reach(tensor: Tensor) -> tuple[int, int]:
         last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
-        return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize
+        first = memory.address(tensor)
+        return first, first + (last + 1) * tensor.itemsize
 
     (start, stop), (other_start, other_stop) = reach(one), reach(other)
     return bool(one.numel() and other.numel()) and start < other_stop and other_start < stop

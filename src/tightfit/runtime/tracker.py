@@ -40,10 +40,15 @@ class Tracker(_torch.TorchDispatchMode):
     def ignore_compile_internals(cls) -> bool:
         return True  # or Dynamo would capture nothing
 
+    def _is_tracing(self, func: Any, read: list[Tensor]) -> bool:
+        """A dry run's own fake tensors count as real ones, but for the operators that only describe them."""
+        modes = {tensor.fake_mode for tensor in read if isinstance(tensor, _torch.FakeTensor)}
+        return bool(modes) and (modes != {self._scope.fitted.fake_mode} or func.namespace == "prim")
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         read = _tensors((args, kwargs))
-        if torch.compiler.is_compiling() or any(isinstance(tensor, _torch.FakeTensor) for tensor in read):
+        if torch.compiler.is_compiling() or self._is_tracing(func, read):
             return func(*args, **kwargs)
         for tensor in _torch.written_by(func, args, kwargs):
             self._scope.before_write(tensor)

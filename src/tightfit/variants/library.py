@@ -45,6 +45,9 @@ class Library:
         )
         self.compiles = 0
 
+    def has_traced(self, segment: Segment) -> bool:
+        return bool(self._traces.get(segment))
+
     def menu(self, segment: Segment, sizes: tuple[int, ...], tiling: Head | Rows | None = None) -> Menu:
         """Raises Untraceable."""
         menu = self._menus.get((segment, sizes))
@@ -53,11 +56,14 @@ class Library:
                 menu = self._menus[segment, sizes] = self._make_menu(segment, sizes, tiling)
         return menu
 
+    def _rates(self, device: torch.device, nominal: bool) -> Rates:
+        return nominal_rates(device) if nominal else rates_of(device)
+
     def _make_menu(self, segment: Segment, sizes: tuple[int, ...], tiling: Head | Rows | None) -> Menu:
         devices = [spec.device for spec in (*segment.outputs, *segment.inputs)]
         device = next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
         partitions = self._partitions(segment, sizes, device)
-        joint, rates = partitions[0].joint, rates_of(device)
+        joint, rates = partitions[0].joint, self._rates(device, nominal=False)
         lean = Traced(partitions[0], sizes, rates, None)
         lean.prepare()
         tiled = [] if tiling is None else self._tiled(segment, sizes, tiling, joint.traits, rates)
@@ -90,7 +96,7 @@ class Library:
         fused = device.type == "cuda" if self._compile is None else self._compile
         engine: Engine = InductorGraph if fused else AtenGraph
         joint = trace(segment, sizes, _torch.inductor_decompositions() if fused else None)
-        sets = save_sets(joint, nominal_rates(device), fused)
+        sets = save_sets(joint, self._rates(device, nominal=True), fused)
         names = ["recompute", *["recompute some"] * (len(sets) - 2), "keep"][-len(sets) :]
         traces.append(
             [Partition(name, joint, saved, engine, fused) for name, saved in zip(names, sets, strict=True)]
