@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import logging
 import pickle
 import subprocess
 import sys
@@ -213,6 +214,27 @@ def test_an_input_counts_after_the_caller_has_let_go_of_it():
         peaks.append(tightfit.plan_of(model).peak)
         model.zero_grad()
     assert peaks[0] == peaks[1]
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_first_step_says_what_it_does_on_rank_zero(rank, tmp_path, monkeypatch):
+    said = []
+    monkeypatch.setattr(logging.getLogger("tightfit"), "info", lambda text, *args: said.append(text % args))
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "get_rank", lambda *_: rank)
+    step(tightfit.fit(models.plain_net(), "min", offload=tmp_path))
+    for words in ("capturing", "compiling segment 1 of ", "measuring"):
+        assert any(text.startswith(words) for text in said) == (rank == 0)
+
+
+def test_segments_and_copies_have_names_in_a_trace(tmp_path):
+    model = tightfit.fit(models.plain_net(depth=16), "min", offload=tmp_path)
+    step(model)
+    with torch.profiler.profile() as profile:
+        step(model)
+    names = {event.name for event in profile.events()}
+    ours = ("forward layers.3", "backward layers.3", "copy out", "copy back")
+    assert names >= {"aten::addmm", *(f"tightfit: {name}" for name in ours)}
 
 
 def test_importing_loads_no_extra():

@@ -40,6 +40,7 @@ backward_pass_id = torch._C._current_graph_task_id
 backward_keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 push_saving_hooks = torch._C._autograd._push_saved_tensors_default_hooks
 pop_saving_hooks = torch._C._autograd._pop_saved_tensors_default_hooks
+named_in_traces = torch._C._profiler._RecordFunctionFast  # nearly free while no profiler runs
 next_node_order = torch.autograd._get_sequence_nr
 
 # Calls that Dynamo records only to change a global setting, or that do nothing that matters here.

@@ -15,6 +15,7 @@ import psutil
 import torch
 from torch import Tensor, UntypedStorage
 
+from tightfit.device.progress import say
 from tightfit.device.sizes import format_size
 
 Wait = Callable[[], object]  # once it returns, the caller's later work follows the copy
@@ -104,6 +105,7 @@ class PinnedTier(Tier):
         return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=self._device.type != "cpu")
 
     def _measure(self) -> float:
+        say("measuring the link to host memory")
         host = self._allocate(_BOUNCE_BYTES)
         source = torch.empty_like(host, device=self._device)
         host.copy_(source)
@@ -155,6 +157,7 @@ class FileTier(Tier):
         self.bytes_per_ns = self._measure()
 
     def _measure(self) -> float:
+        say("measuring writes to %s", self._directory)
         sample = torch.zeros(4 * _GRAIN_BYTES, dtype=torch.uint8, device="cpu")
         times = []
         for _ in range(8):

@@ -8,6 +8,7 @@ from functools import cached_property
 from tightfit import _torch
 from tightfit.capture.ops import Expr, same_layout
 from tightfit.capture.programs import Program, Site
+from tightfit.device.progress import say
 from tightfit.planner.chain import Call, Chain, Group, Offload, Option, Value, fastest_option
 from tightfit.planner.simulate import simulate
 from tightfit.variants.joint import Untraceable
@@ -25,7 +26,11 @@ class Bound:
     def __init__(self, program: Program, sizes: Mapping[Expr, int], library: Library) -> None:
         self.program, self.sizes, self.sites = program, dict(sizes), program.sites
         self.menus: list[Menu] = []
+        new = {site.segment for site in self.sites if not library.has_traced(site.segment)}
         for site in self.sites:
+            if new and not library.has_traced(site.segment):
+                number = 1 + sum(map(library.has_traced, new))
+                say("compiling segment %d of %d: %s", number, len(new), site.name)
             try:
                 self.menus.append(
                     library.menu(site.segment, tuple(sizes[symbol] for symbol in site.symbols), site.tiling)

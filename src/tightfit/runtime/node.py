@@ -89,8 +89,9 @@ class _Node(torch.autograd.Function):
             if not any(own and not own & call.spent for own in menu.traits.eager_reads):
                 ctx.call = None
         variant, (inputs, saved) = call.variant, run.hand_over(call)
-        del call, run
-        return (None, *_run(menu, variant, inputs, saved, given))
+        with _torch.named_in_traces(f"tightfit: backward {run.bound.sites[call.index].name}"):
+            del call, run
+            return (None, *_run(menu, variant, inputs, saved, given))
 
 
 def _run(

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 
 from torch import UntypedStorage
 
+from tightfit import _torch
 from tightfit.device.tiers import Extent, Tier, Wait
 
 
@@ -23,13 +24,14 @@ class Parcel:
         self.nbytes = sum(storage.nbytes() for storage in self._moving)
         for storage in self._moving:
             self._homes.append((weakref.ref(storage), tier.take(storage.nbytes())))
-        self._wait = tier.copy(
-            [(s, home) for s, (_, home) in zip(self._moving, self._homes, strict=True)], True
-        )
+        moves = [(storage, home) for storage, (_, home) in zip(self._moving, self._homes, strict=True)]
+        with _torch.named_in_traces("tightfit: copy out"):
+            self._wait = tier.copy(moves, True)
 
     def _finish(self) -> None:
         if self._wait is not None:
-            self._wait()
+            with _torch.named_in_traces("tightfit: wait for a copy"):
+                self._wait()
             self._wait = None
 
     def finish_leaving(self) -> None:
@@ -44,7 +46,8 @@ class Parcel:
             for storage, home in moves:
                 storage.resize_(sum(extent.nbytes for extent in home))
             self._moving, self._away = [storage for storage, _ in moves], False
-            self._wait = self._tier.copy(moves, False)
+            with _torch.named_in_traces("tightfit: copy back"):
+                self._wait = self._tier.copy(moves, False)
 
     def finish_returning(self) -> None:
         """After a failure it raises every time: the storages then hold nothing that may be used."""

@@ -5,12 +5,12 @@ room that the rest of the step leaves. A recording that is lost waits twice as l
 is made again, so that recording never becomes the step's main cost.
 """
 
-import logging
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from torch import Tensor
 
+from tightfit.device.progress import say
 from tightfit.device.sizes import format_size
 from tightfit.planner.chain import Chain
 from tightfit.planner.choose import Planner
@@ -25,7 +25,6 @@ from tightfit.runtime.take import play
 if TYPE_CHECKING:
     from tightfit.runtime.fitted import Fitted
 
-_log = logging.getLogger("tightfit")
 _REMEMBERED = 256
 _PLANNED_SHARE = 0.85  # of an allowance: a pool cannot pack its blocks perfectly
 
@@ -121,7 +120,7 @@ class Recordings:
                 break
             for variant in waiting:
                 variant.prepare()
-        _log.info("recording %s as CUDA graphs", bound.name)
+        say("recording %s as CUDA graphs", bound.name)
         outcome = planner.outcome(schedule)
         recording = Recording(bound, schedule, inputs, history.without_tangent, outcome.peak_bytes)
         if recording.nbytes > allowance:

@@ -111,7 +111,8 @@ class Run:
         if call.variant is None or not self.bound.delicate:
             option = group.options[call.index - group.start] if saves else 0
             call.variant = self.bound.menus[call.index].variants[option]
-        with _torch.below_autograd(), _torch.without_autocast():
+        label = f"tightfit: {'replay' if replay else 'forward'} {self.bound.sites[call.index].name}"
+        with _torch.named_in_traces(label), _torch.below_autograd(), _torch.without_autocast():
             outputs, updates, saved = call.variant.forward([cell.tensor for cell in call.inputs])  # type: ignore[misc]
         call.saved = saved if saves else None
         return outputs, updates

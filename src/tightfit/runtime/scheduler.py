@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from tightfit.capture.programs import Program
+from tightfit.device.progress import say
 from tightfit.planner.chain import Schedule
 from tightfit.planner.choose import Planner
 from tightfit.planner.simulate import Outcome
@@ -96,23 +97,22 @@ class Scheduler:
             schedule = planner.leanest if room_bytes is None else planner.within(room_bytes)
             if schedule is None:
                 return None
-            waiting = {id(v): v for v in _variants(script, schedule) if not v.is_ready}
+            waiting = {variant: name for variant, name in _variants(script, schedule) if not variant.is_ready}
             if not waiting:
                 return Decision(script, planner, schedule)
             # A variant's true cost is known only once it is compiled, and may change the answer.
-            for variant in waiting.values():
+            for number, (variant, name) in enumerate(waiting.items(), 1):
+                say("compiling %d of %d: %s, to %s", number, len(waiting), name, variant.name)
                 variant.prepare()
             self.builds += 1
             self._planners.clear()
 
 
-def _variants(script: Script, schedule: Schedule) -> Iterator[Variant]:
+def _variants(script: Script, schedule: Schedule) -> Iterator[tuple[Variant, str]]:
+    """Each with the name of its call."""
     fixed = dict(script.fixed)
     for first, bound in script.visits():
-        if not all(variant.is_ready for menu in set(bound.menus) for variant in menu.variants):
-            for group in part_of(schedule, first, bound):
-                yield from (
-                    bound.menus[i].variants[o]
-                    for i, o in enumerate(group.options, group.start)
-                    if first + i not in fixed
-                )
+        for group in part_of(schedule, first, bound):
+            for index, option in enumerate(group.options, group.start):
+                if first + index not in fixed:
+                    yield bound.menus[index].variants[option], bound.sites[index].name

@@ -2,7 +2,6 @@
 code holds for.
 """
 
-import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,8 +14,6 @@ from tightfit import _torch
 from tightfit.capture.ops import Expr, Spec, with_strides
 from tightfit.variants.rehearsal import rehearse
 from tightfit.variants.usage import Boxed, Usage
-
-_log = logging.getLogger("tightfit")
 
 
 @dataclass(frozen=True)
@@ -58,7 +55,6 @@ class InductorGraph:
 
     def _build(self, hints: tuple[int, ...]) -> _Build:
         """Compiling adds assumptions about sizes, so each build has a shape environment of its own."""
-        _log.info("compiling a graph of %d operators", len(self._module.graph.nodes))
         mode, sizes = _torch.symbolic_sizes(hints)
 
         def run(*used: Any) -> list[Any]:
