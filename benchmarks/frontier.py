@@ -1,0 +1,170 @@
+"""Step time against peak memory: tightfit beside its peers, on a GPU if there is one.
+
+    python benchmarks/frontier.py llama --out results
+
+tightfit gets each peer's measured peak as its budget, and the stock model with outputs=["loss"]. The run
+fails if a contender's gradients differ from eager's, or if tightfit exceeds a budget.
+"""
+
+import argparse
+import json
+import os
+import sys
+import tempfile
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import measure
+import torch
+from measure import DEVICE, MiB
+from peers import Step, peers_for
+from workloads import WORKLOADS, Workload
+
+import tightfit
+
+_TOLERANCE = 5e-2 if DEVICE.type == "cuda" else 5e-3  # a ReLU's kink makes more of fp32 rounding than 1e-4
+_WITNESS_ALLOWANCE = 0 if DEVICE.type == "cuda" else 8 * MiB
+
+
+@dataclass
+class Result:
+    name: str
+    first_seconds: float
+    peak_bytes: int
+    gradient_error: float
+    seconds: float = 0
+    rival: str | None = None  # the peer whose peak was the budget
+    budget_bytes: int | None = None
+    predicted_bytes: int | None = None
+    predicted_seconds: float | None = None
+
+
+class Race:
+    def __init__(self, workload: Workload) -> None:
+        self.workload = workload
+        self.results: dict[str, Result] = {}
+        self.rounds: dict[str, Callable[[], None]] = {}
+        self._reference: list[torch.Tensor] = []
+
+    def enter(self, name: str, step: Step) -> Result:
+        """The first to enter is the reference for gradients."""
+        model, batches = self.workload.model, self.workload.batches
+
+        def whole_round() -> None:
+            for batch in batches:
+                step(batch)
+                model.zero_grad()
+
+        first_seconds = measure.seconds(lambda: step(batches[0]))
+        model.zero_grad()
+        for _ in range(2):
+            whole_round()
+        step(batches[0])
+        error = self._error([p.grad.cpu() for p in model.parameters() if p.requires_grad])
+        model.zero_grad()
+        peak = measure.held_bytes(model, *batches[0].values()) + measure.growth_bytes(whole_round)
+        self.rounds[name], self.results[name] = whole_round, Result(name, first_seconds, peak, error)
+        print(f"{name}: first step {first_seconds:.1f} s, peak {peak / MiB:.0f} MiB", file=sys.stderr)
+        return self.results[name]
+
+    def _error(self, gradients: list[torch.Tensor]) -> float:
+        self._reference = self._reference or gradients
+        pairs = list(zip(gradients, self._reference, strict=True))
+        wrong = sum((ours.float() - theirs).square().sum() for ours, theirs in pairs)
+        return (wrong / sum(theirs.float().square().sum() for _, theirs in pairs)).sqrt().item()
+
+    def enter_tightfit(self, name: str, budget: int | str, rival: str | None, compiled: bool) -> None:
+        model = tightfit.fit(self.workload.twin(), budget, outputs=["loss"], compile=compiled)
+        result = self.enter(name, lambda batch: model(**batch).loss.backward())
+        plans = []
+        for batch in self.workload.batches:
+            model(**batch).loss.backward()
+            model.zero_grad()
+            plans.append(tightfit.plan_of(model))
+        result.rival, result.budget_bytes = rival, max(plan.budget for plan in plans)
+        result.predicted_bytes = max(plan.peak for plan in plans)
+        result.predicted_seconds = sum(plan.seconds for plan in plans)
+
+
+def run(workload: Workload, options: argparse.Namespace) -> list[Result]:
+    race, peers = Race(workload), peers_for(workload, DEVICE)
+    if unknown := set(options.peers or ()) - peers.keys():
+        sys.exit(f"error: no peer {', '.join(unknown)}; there are {', '.join(peers)}")
+    for name, make in peers.items():
+        if name == "eager" or name in (options.peers or peers):
+            race.enter(name, make(workload))
+    # The tightest first: only that one's first step is cold.
+    for peer in sorted(race.results.values(), key=lambda result: result.peak_bytes):
+        race.enter_tightfit(f"tightfit at {peer.name}", peer.peak_bytes, peer.name, options.compile)
+    if DEVICE.type == "cuda" and "compile" in race.results:
+        quarter = race.results["compile"].peak_bytes // 4
+        race.enter_tightfit("tightfit at compile/4", quarter, "compile", options.compile)
+    race.enter_tightfit("tightfit at its floor", "min", None, options.compile)
+    measure.stop_weighing()
+    for name, seconds in measure.median_seconds(race.rounds, options.rounds).items():
+        race.results[name].seconds = seconds
+    return list(race.results.values())
+
+
+def table(results: list[Result]) -> str:
+    named = {result.name: result for result in results}
+    lines = [f"{'':36}peak MiB  step ms  predicted  speed-up  first s  gradient error"]
+    for r in results:
+        predicted = f"{r.predicted_seconds * 1e3:.0f}" if r.predicted_seconds else "-"
+        speed = f"{named[r.rival].seconds / r.seconds:.2f}" if r.rival else "-"
+        lines.append(
+            f"{r.name:36}{r.peak_bytes / MiB:8.0f}{r.seconds * 1e3:9.0f}{predicted:>11}{speed:>10}"
+            f"{r.first_seconds:9.1f}{r.gradient_error:16.1e}"
+        )
+    return "\n".join(lines)
+
+
+def faults(results: list[Result]) -> list[str]:
+    wrong = [f"{r.name} has wrong gradients" for r in results if not r.gradient_error <= _TOLERANCE]
+    over = (r for r in results if r.budget_bytes and r.peak_bytes > r.budget_bytes + _WITNESS_ALLOWANCE)
+    return wrong + [f"{r.name} exceeded its budget" for r in over]
+
+
+def plot(results: list[Result], title: str, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(8, 4.2), layout="constrained")
+    axes = figure.subplots()
+    ours = sorted((r.peak_bytes / MiB, r.seconds * 1e3) for r in results if r.budget_bytes)
+    axes.plot(*zip(*ours, strict=True), "o-", color="black", label="tightfit")
+    for peer, marker in zip((r for r in results if not r.budget_bytes), "sD^vP*Xph<", strict=False):
+        axes.scatter(peer.peak_bytes / MiB, peer.seconds * 1e3, marker=marker, s=60, label=peer.name)
+    axes.set(title=title, xlabel="peak memory, MiB", ylabel="step time, ms", xlim=0, ylim=0)
+    axes.grid(alpha=0.3)
+    figure.legend(loc="outside right center")
+    figure.savefig(path, dpi=100)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    add = parser.add_argument
+    add("workload", choices=WORKLOADS)
+    add("--peers", nargs="+", metavar="NAME", help="only these, beside eager")
+    add("--rounds", type=int, default=5 if DEVICE.type == "cuda" else 11)
+    add("--compile", action=argparse.BooleanOptionalAction, default=True, help="tightfit's engine")
+    add("--cache", help="Inductor's cache; without it, a fresh one makes first steps cold")
+    add("--out", type=Path, default=Path("results"), help="a folder for the JSON and the plot")
+    options = parser.parse_args()
+    measure.start_weighing()
+    options.out.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory() as fresh:
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = options.cache or fresh
+        # What Inductor does once in a process is charged to nobody.
+        torch.compile(lambda x: x.sin() + 1)(torch.ones(64, device=DEVICE))
+        results = run(WORKLOADS[options.workload](DEVICE), options)
+    print(table(results))
+    report = {"hardware": measure.hardware(), "results": [asdict(result) for result in results]}
+    (options.out / f"{options.workload}.json").write_text(json.dumps(report, indent=2))
+    plot(results, f"{options.workload} on {measure.hardware()}", options.out / f"{options.workload}.png")
+    if found := faults(results):
+        sys.exit("error: " + "; ".join(found))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,64 @@
+"""How the benchmarks weigh and time a step."""
+
+import ctypes
+import os
+import platform
+import statistics
+import sys
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from tqdm import trange
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tools"))
+from peak import peak_growth
+
+MiB = 1 << 20
+DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def start_weighing() -> None:
+    """On CPU, restart this program with a malloc that hands each freed tensor back to the kernel."""
+    if DEVICE.type == "cpu" and "MALLOC_MMAP_THRESHOLD_" not in os.environ:
+        os.execve(sys.executable, sys.orig_argv, {**os.environ, "MALLOC_MMAP_THRESHOLD_": "65536"})
+
+
+def stop_weighing() -> None:
+    """That malloc is slow. These are the limits at which glibc settles by itself in a training process."""
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_THRESHOLD, 32 * MiB)
+    libc.mallopt(_M_TRIM_THRESHOLD, 64 * MiB)
+
+
+def held_bytes(model: nn.Module, *others: Tensor) -> int:
+    if DEVICE.type == "cuda":
+        return torch.cuda.memory_allocated()
+    return sum(tensor.nbytes for tensor in {*model.parameters(), *model.buffers(), *others})
+
+
+def growth_bytes(work: Callable[[], object]) -> int:
+    return peak_growth(work, str(DEVICE))
+
+
+def seconds(work: Callable[[], object]) -> float:
+    wait = torch.cuda.synchronize if DEVICE.type == "cuda" else torch.cpu.synchronize
+    wait()
+    start = time.perf_counter()
+    work()
+    wait()
+    return time.perf_counter() - start
+
+
+def median_seconds(contenders: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+    """They take turns, so that a noisy machine slows them all alike. The first round is not counted."""
+    table = [[seconds(work) for work in contenders.values()] for _ in trange(rounds + 1, leave=False)]
+    return dict(zip(contenders, map(statistics.median, zip(*table[1:], strict=True)), strict=True))
+
+
+def hardware() -> str:
+    cpu = f"{torch.get_num_threads()} {platform.machine()} cores"
+    return f"{torch.cuda.get_device_name() if DEVICE.type == 'cuda' else cpu}, torch {torch.__version__}"
