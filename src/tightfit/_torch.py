@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch._dispatch.python import enable_python_dispatcher as python_dispatcher
 from torch._ops import HigherOrderOperator, OpOverload
+from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as without_dispatch_modes
@@ -43,6 +44,8 @@ pop_saving_hooks = torch._C._autograd._pop_saved_tensors_default_hooks
 named_in_traces = torch._C._profiler._RecordFunctionFast  # nearly free while no profiler runs
 next_node_order = torch.autograd._get_sequence_nr
 
+# What fake tensors raise where a number or a size depends on their values.
+NEEDS_VALUES = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
 # Calls that Dynamo records only to change a global setting, or that do nothing that matters here.
 SETTERS = {
     "_backend_from_string",
