@@ -4,6 +4,7 @@ Every peak that tightfit reports or compares with a budget comes from here.
 """
 
 from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 from tightfit.planner.chain import HIDDEN_COPY_SHARE, Chain, Group, Offload, Schedule
 
@@ -11,18 +12,46 @@ _SAVED = -1  # stands for a call's saved tensors, where other items name one of 
 _Item = tuple[int, int]
 
 
+Phase = Literal["forward", "replay", "backward"]
+
+
+class Moment(NamedTuple):
+    """One pass of one call, at its fullest."""
+
+    call: int
+    phase: Phase
+    start_ns: int
+    held_bytes: int  # by the other calls
+    base_bytes: int  # that no choice changes
+    own_bytes: int
+    reached: int  # the call that backward has come to, whose base applies; in forward, `call`
+
+    @property
+    def nbytes(self) -> int:
+        return self.held_bytes + self.base_bytes + self.own_bytes
+
+
 @dataclass(frozen=True)
 class Outcome:
     peak_bytes: int
     ns: int
-    peak_call: int  # the call that is running at the peak
-    peak_in_backward: bool
-    held_at_peak_bytes: int  # what the other calls hold then
+    peak: Moment
     offloaded_bytes: tuple[int, ...]  # for each group
 
 
 def simulate(chain: Chain, schedule: Schedule) -> Outcome:
     """Raises ValueError if the schedule breaks a rule of the chain."""
+    player = _play(chain, schedule)
+    peak = max(player.moments, key=lambda moment: moment.nbytes, default=Moment(0, "forward", 0, 0, 0, 0, 0))
+    moved = tuple(sum(player.moved.get(group.stop, {}).values()) for group in schedule)
+    return Outcome(max(0, peak.nbytes), player.ns, peak, moved)
+
+
+def moments_of(chain: Chain, schedule: Schedule) -> list[Moment]:
+    return _play(chain, schedule).moments
+
+
+def _play(chain: Chain, schedule: Schedule) -> "_Player":
     _check(chain, schedule)
     player = _Player(chain)
     for group in schedule:
@@ -30,9 +59,7 @@ def simulate(chain: Chain, schedule: Schedule) -> Outcome:
     player.begin_backward()
     for group in reversed(schedule):
         player.backward(group)
-    peak, call, in_backward, held = player.peak
-    moved = tuple(sum(player.moved.get(group.stop, {}).values()) for group in schedule)
-    return Outcome(peak, player.ns, call, in_backward, held, moved)
+    return player
 
 
 def _check(chain: Chain, schedule: Schedule) -> None:
@@ -66,7 +93,7 @@ class _Player:
         self.last_read_by: dict[int, list[_Item]] = {}
         self.moved: dict[int, dict[_Item, int]] = {}  # by the stop of the group that moved them
         self.overlapped: set[int] = set()
-        self.peak = (0, 0, False, 0)
+        self.moments: list[Moment] = []
         self.ns = 0
 
     def hold(self, item: _Item, nbytes: int) -> None:
@@ -77,16 +104,17 @@ class _Player:
         self.shared.pop(item, None)
         self.held_bytes -= self.held.pop(item, 0)
 
-    def moment(self, index: int, nbytes: int, in_backward: bool) -> None:
-        if self.held_bytes + nbytes > self.peak[0]:
-            self.peak = (self.held_bytes + nbytes, index, in_backward, self.held_bytes)
+    def moment(self, index: int, phase: Phase, own_bytes: int, reached: int) -> None:
+        call = self.chain.calls[reached]
+        base = call.forward_base if phase == "forward" else call.backward_base
+        self.moments.append(Moment(index, phase, self.ns, self.held_bytes, base, own_bytes, reached))
 
     def forward(self, group: Group) -> None:
         incoming = []
         for index, choice in enumerate(group.options, group.start):
             call = self.chain.calls[index]
             option = call.options[0 if group.span else choice]
-            self.moment(index, call.forward_base + option.forward_bytes, False)
+            self.moment(index, "forward", option.forward_bytes, index)
             self.ns += option.forward_ns
             if index in self.overlapped:
                 for item in self.moved[index]:
@@ -140,7 +168,7 @@ class _Player:
             for index, _ in members:
                 self.release(index)
             for index, option in members:
-                self.moment(index, calls[group.stop - 1].backward_base + option.forward_bytes, True)
+                self.moment(index, "replay", option.forward_bytes, group.stop - 1)
                 self.ns += option.forward_ns
                 self.hold((index, _SAVED), option.saved_bytes)
                 for position, value in enumerate(calls[index].outputs):
@@ -149,5 +177,5 @@ class _Player:
             self.release(index)
             if index in self.overlapped:
                 self.fetch(index)
-            self.moment(index, calls[index].backward_base + option.backward_bytes, True)
+            self.moment(index, "backward", option.backward_bytes, index)
             self.ns += option.backward_ns

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from tightfit.device.sizes import format_size
+from tightfit.planner.outlook import Outlook, Usage
 from tightfit.planner.plan import BudgetError, Plan, PlannedSegment, listed
 from tightfit.runtime.room import Room
 from tightfit.runtime.scheduler import Decision
@@ -24,22 +25,27 @@ class Verdict:
     def total(self, step_peak_bytes: int) -> int:
         return max(self.room.fixed_bytes + self.room.loose_bytes + step_peak_bytes, self.step_bytes)
 
-    def at_peak(self) -> dict[str, int]:
-        room, outcome = self.room, self.decision.outcome
-        call = self.decision.planner.chain.calls[outcome.peak_call]
-        new = sum(
-            h.nbytes
-            for h in self.gradients
-            if outcome.peak_in_backward and h.start <= outcome.peak_call < h.stop
+    def _outlook(self) -> Outlook:
+        room, residents = self.room, self.room.residents
+        named = residents.weights + residents.optimizer_state + residents.gradients
+        resident = Usage(
+            residents.weights,
+            residents.optimizer_state,
+            room.fixed_bytes + room.loose_bytes - named,
+            residents.gradients,
         )
+        gradients = tuple((nbytes, start, stop) for nbytes, start, stop in self.gradients)
+        return Outlook(self.decision.planner, self.decision.schedule, resident, gradients, self.step_bytes)
+
+    def at_peak(self) -> dict[str, int]:
+        room, peak = self.room, self.decision.outcome.peak
+        usage, call = self._outlook().usage_at(peak), self.decision.planner.chain.calls[peak.call]
         return {
-            "weights": room.residents.weights,
-            "gradients": room.residents.gradients + new,
-            "optimizer state": room.residents.optimizer_state,
-            "kept activations": outcome.held_at_peak_bytes,
-            f"{'backward' if outcome.peak_in_backward else 'forward'} of {call.name}, with outputs": (
-                outcome.peak_bytes - outcome.held_at_peak_bytes - new
-            ),
+            "weights": usage.weights,
+            "gradients": usage.gradients,
+            "optimizer state": usage.optimizer_state,
+            "kept activations": usage.activations,
+            f"{peak.phase} of {call.name}, with outputs": usage.scratch,
             "other forwards in flight": room.rival_bytes,
             "CUDA graphs": room.pool_bytes,
             "outputs of earlier steps": room.loose_bytes,
@@ -73,6 +79,9 @@ class Verdict:
                     )
                 )
         fastest, peak = planner.outcome(planner.unconstrained), self.total(outcome.peak_bytes)
+        at_peak = self.at_peak()
+        if peak > sum(at_peak.values()):
+            at_peak["optimizer.step(), beyond that"] = peak - sum(at_peak.values())
         return Plan(
             budget=peak if self.least else self.room.budget,
             peak=peak,
@@ -81,7 +90,8 @@ class Verdict:
             seconds=outcome.ns / 1e9,
             segments=tuple(segments),
             _unconstrained_seconds=fastest.ns / 1e9,
-            _at_peak=self.at_peak(),
+            _at_peak=at_peak,
+            _outlook=self._outlook(),
         )
 
     def refusal(self, remedies: list[str], partial: bool) -> BudgetError:

@@ -1,0 +1,45 @@
+"""The training job that the command line describes."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from tightfit.cli.errors import CommandError
+from tightfit.dry.machine import Machine
+from tightfit.runtime.options import Options
+
+OPTIMIZERS: dict[str, Callable[..., Optimizer]] = {
+    "adamw": torch.optim.AdamW,
+    "adafactor": torch.optim.Adafactor,
+    "sgd": torch.optim.SGD,
+    "momentum": functools.partial(torch.optim.SGD, momentum=0.9),
+}
+
+
+@dataclass(frozen=True)
+class Job:
+    model: str
+    batch: int
+    length: int | None
+    machine: Machine
+    dtype: torch.dtype | None
+    autocast: torch.dtype | None
+    optimizer: str
+    lora: int | None
+    ranks: int | None  # None: the optimizer is not sharded
+    options: Options  # its budget is a number of bytes, or the least reachable
+
+    def optimizer_for(self, model: nn.Module) -> Optimizer:
+        trainable = [weight for weight in model.parameters() if weight.requires_grad]
+        if not trainable:
+            raise CommandError(f"{self.model} has no parameters to train")
+        return OPTIMIZERS[self.optimizer](trainable, lr=1e-4)
+
+    def precision(self) -> torch.autocast:
+        return torch.autocast(
+            self.machine.tensor_device.type, self.autocast, enabled=self.autocast is not None
+        )

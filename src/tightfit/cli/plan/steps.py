@@ -1,0 +1,104 @@
+"""Really trains the job, and measures it with torch's own instruments."""
+
+import itertools
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from tightfit import _torch
+from tightfit.api import fit, release
+from tightfit.cli.errors import failing_as
+from tightfit.cli.plan.job import Job
+from tightfit.cli.plan.models import build
+from tightfit.zero.optimizer import ShardedOptimizer, shard
+
+
+@dataclass(frozen=True)
+class Measured:
+    losses: list[float]
+    seconds: list[float]  # of each step's forward and backward
+    peak_bytes: int
+
+
+def train(job: Job, count: int) -> Measured:
+    """The profiler slows a step, so memory is measured in one more, after the timed ones."""
+    device, options = job.machine.device, job.options
+    torch.manual_seed(0)
+    workload = build(job, device)
+    model, optimizer = workload.model, job.optimizer_for(workload.model)
+    optimizer = optimizer if job.ranks is None else shard(optimizer, model)
+    with device:
+        args, kwargs = workload.batch(job.batch, job.length)
+    fit(
+        model,
+        options.budget.nbytes or "min",
+        optimizer=optimizer,
+        offload=options.offload,
+        outputs=workload.outputs,
+        compile=options.compile,
+    )
+
+    def passes() -> float:
+        with job.precision():
+            loss = _loss_of(model(*args, **kwargs))
+        loss.backward()
+        return loss.item()  # which waits for the device
+
+    def budgeted() -> None:
+        passes()
+        if isinstance(optimizer, ShardedOptimizer):
+            optimizer.step()
+
+    losses, seconds = [], []
+    with failing_as(f"cannot train {job.model}"):
+        for _ in range(count):
+            began = time.perf_counter()
+            losses.append(passes())
+            seconds.append(time.perf_counter() - began)
+            optimizer.step()
+            optimizer.zero_grad()
+        sharded = isinstance(optimizer, ShardedOptimizer)
+        held = (
+            *model.parameters(),
+            *model.buffers(),
+            args,
+            kwargs,
+            [] if sharded else [*optimizer.state.values()],
+        )
+        resident = sum({t.data_ptr(): t.nbytes for t in _tensors(held)}.values())
+        resident += optimizer.memory().state if isinstance(optimizer, ShardedOptimizer) else 0
+        peak = _cuda_peak(budgeted) if device.type == "cuda" else resident + _cpu_growth(budgeted)
+    release(model)
+    return Measured(losses, seconds, peak)
+
+
+def _tensors(values: object) -> list[Tensor]:
+    return [leaf for leaf in _torch.tree_leaves(values) if isinstance(leaf, Tensor)]
+
+
+def _loss_of(result: object) -> Tensor:
+    """The model's own loss, or else the mean square of what it returns."""
+    outputs = [tensor for tensor in _tensors(result) if tensor.requires_grad]
+    if not outputs:
+        raise ValueError("its forward returns nothing that has a gradient")
+    own = next((tensor for tensor in outputs if tensor.numel() == 1), None)
+    return torch.stack([t.square().mean().float() for t in outputs]).sum() if own is None else own
+
+
+def _cuda_peak(work: Callable[[], None]) -> int:
+    torch.cuda.reset_peak_memory_stats()
+    work()
+    return torch.cuda.max_memory_allocated()
+
+
+def _cpu_growth(work: Callable[[], None]) -> int:
+    """Only the profiler hears from the CPU's allocator."""
+    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
+        work()
+    assert profile.kineto_results is not None
+    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    changes = (event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))
+    return max(itertools.accumulate(changes, initial=0))

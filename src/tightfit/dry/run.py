@@ -1,0 +1,118 @@
+"""A fitted model whose tensors are fake."""
+
+import warnings
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tightfit import _torch
+from tightfit.capture import masks
+from tightfit.device import memory
+from tightfit.device.tiers import Tier
+from tightfit.dry.machine import Machine
+from tightfit.dry.masks import sampled_kind
+from tightfit.dry.variants import HollowLibrary
+from tightfit.planner.plan import Plan
+from tightfit.runtime.fitted import Fitted
+from tightfit.runtime.options import Options
+from tightfit.runtime.room import Budget
+from tightfit.runtime.scheduler import Scheduler
+from tightfit.runtime.trial import foresee
+
+_BOUNDLESS_BYTES = 1 << 52  # the search still counts it exactly
+
+
+class _Unknown(Exception):
+    """A fake tensor has no real twin."""
+
+
+def make_fake(model: nn.Module, device: torch.device) -> _torch.FakeTensorMode:
+    """Replace all of `model`'s tensors by fake ones on `device`. Tied weights stay tied."""
+    mode = _torch.FakeTensorMode(allow_non_fake_inputs=True)
+    twins: dict[Tensor, Tensor] = {}
+    for module in model.modules():
+        tensors = {
+            **dict(module.named_parameters(recurse=False, remove_duplicate=False)),
+            **dict(module.named_buffers(recurse=False, remove_duplicate=False)),
+            **{name: value for name, value in vars(module).items() if isinstance(value, Tensor)},
+        }
+        for name, tensor in tensors.items():
+            if tensor not in twins:
+                twins[tensor] = _twin(tensor, device, mode)
+            setattr(module, name, twins[tensor])
+    return mode
+
+
+def _twin(tensor: Tensor, device: torch.device, mode: _torch.FakeTensorMode) -> Tensor:
+    with mode:
+        twin = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
+        if isinstance(tensor, nn.Parameter):
+            return nn.Parameter(twin, tensor.requires_grad)
+        return twin.requires_grad_(tensor.requires_grad)
+
+
+class DryRun(Fitted):
+    """It can only be asked for plans. Its budget is a number of bytes, or the least reachable."""
+
+    fake_mode: _torch.FakeTensorMode
+
+    def __init__(
+        self, model: nn.Module, mode: _torch.FakeTensorMode, options: Options, machine: Machine
+    ) -> None:
+        super().__init__(model.forward, model, options)
+        self.fake_mode, self._asked = mode, options
+        self.scheduler = Scheduler(HollowLibrary(options.compile, machine, mode))
+        self._tier = machine.tier(options.offload)
+        self._margin_bytes = memory.margin_bytes(machine.device, options.budget.nbytes or 0)
+        self._machine = machine
+        self._real: dict[int, Tensor] = {}
+
+    def plan(self, args: Any, kwargs: Any, leanest: bool = False) -> Plan:
+        """As `plan_for`. An input that a mask is made from must be real, and the others can be `meta`.
+
+        Raises:
+            BudgetError: If no plan fits. With `leanest`, or a budget of "min", there is always one.
+        """
+        least = leanest or self._asked.budget.least
+        self.options = (
+            replace(self._asked, budget=Budget(_BOUNDLESS_BYTES, least=True)) if least else self._asked
+        )
+        self._real.clear()
+        twins: dict[Tensor, Tensor] = {}
+
+        def fake(tensor: Tensor) -> Tensor:
+            if tensor not in twins:
+                twins[tensor] = _twin(tensor, self._machine.tensor_device, self.fake_mode)
+                if not tensor.is_meta:
+                    self._real[id(twins[tensor])] = tensor
+            return twins[tensor]
+
+        args, kwargs = _torch.tree_map_only(Tensor, fake, (args, kwargs))
+        with self.fake_mode, torch.enable_grad():
+            return foresee(self, args, kwargs)
+
+    def tier(self, device: torch.device) -> Tier | None:
+        return self._tier
+
+    def margin_bytes(self, device: torch.device) -> int:
+        return self._margin_bytes
+
+    def kind_of(self, mask: Tensor, recipe: masks.Recipe) -> masks.Kind:
+        masks.facts_of(mask)  # for the memory that a real step takes here
+        try:
+            with _torch.without_dispatch_modes():
+                return sampled_kind(mask, recipe, self._values_of)
+        except _Unknown:
+            warnings.warn(
+                f"the attention mask at {recipe.op.where} depends on values that only a real step has, "
+                "so the plan is for a dense mask",
+                stacklevel=1,
+            )
+            return masks.Kind.OTHER
+
+    def _values_of(self, tensor: Tensor) -> Tensor:
+        if id(tensor) not in self._real:
+            raise _Unknown
+        return self._real[id(tensor)].to(tensor.device)

@@ -1,0 +1,66 @@
+"""Variants that cost what the real ones do, but only make outputs of the right sizes."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tightfit import _torch
+from tightfit.capture.heads import Head
+from tightfit.capture.rows import Rows
+from tightfit.capture.segment import Instruction, Segment, sizes_by_symbol
+from tightfit.device.rates import Rates, nominal_rates
+from tightfit.dry.machine import Machine
+from tightfit.variants.library import Library, Menu
+
+
+class HollowLibrary(Library):
+    def __init__(self, compile: bool | None, machine: Machine, mode: _torch.FakeTensorMode) -> None:
+        super().__init__(compile)
+        self._machine, self._mode = machine, mode
+
+    def _rates(self, device: torch.device, nominal: bool) -> Rates:
+        return (
+            nominal_rates(self._machine.device) if self._machine.absent else super()._rates(device, nominal)
+        )
+
+    def _make_menu(self, segment: Segment, sizes: tuple[int, ...], tiling: Head | Rows | None) -> Menu:
+        if self._machine.absent:
+            segment = replace(segment, code=tuple(map(_as_on_a_gpu, segment.code)))
+        menu = super()._make_menu(segment, sizes, tiling)
+        variants: Any = tuple(_Hollow(variant, menu, self._mode) for variant in menu.variants)
+        return replace(menu, variants=variants)
+
+
+def _as_on_a_gpu(instruction: Instruction) -> Instruction:
+    """A GPU's attention kernels draw their dropout again in backward. The CPU would keep all the scores."""
+    if instruction.target is not functional.scaled_dot_product_attention:
+        return instruction
+    args, kwargs = instruction.args, instruction.kwargs
+    if len(args) > 4:
+        return replace(instruction, args=(*args[:4], 0.0, *args[5:]))
+    return replace(instruction, kwargs={**kwargs, "dropout_p": 0.0})
+
+
+class _Hollow:
+    def __init__(self, variant: Any, menu: Menu, mode: _torch.FakeTensorMode) -> None:
+        self._variant, self._menu, self._mode = variant, menu, mode
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._variant, name)
+
+    def forward(self, inputs: list[Tensor]) -> tuple[Sequence[Tensor], Sequence[Tensor], list[Tensor]]:
+        """It saves nothing, since a trial has no backward."""
+        menu, symbols = self._menu, sizes_by_symbol(self._menu.sizes)
+        outputs = []
+        with self._mode:
+            for symbolic, nbytes in zip(menu.segment.outputs, menu.output_bytes, strict=True):
+                spec = symbolic.map(lambda size: _torch.evaluate(size, symbols))
+                storage = torch.empty(nbytes // spec.dtype.itemsize, dtype=spec.dtype, device=spec.device)
+                outputs.append(storage.as_strided(spec.shape, spec.stride))
+            updates = [torch.empty_like(inputs[position]) for position in menu.traits.updated_inputs]
+        inputs.clear()
+        return outputs, updates, []
