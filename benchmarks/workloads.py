@@ -1,4 +1,4 @@
-"""The models and batches that the benchmarks train. A GPU gets large ones in bf16, a CPU small ones in fp32."""
+"""Models and batches: large ones in bf16 for a GPU, and small ones in fp32 for a CPU."""
 
 import copy
 import itertools

@@ -79,6 +79,13 @@ def test_head_matches_eager(name, forced):
     assert is_tiled(model)
 
 
+def test_a_compiled_head_matches_eager_with_no_third_copy_of_the_logits():
+    model, twin = twins(headed(HEADS["weighted and smoothed"]), checkpoints=[], compile=True)
+    for _ in range(2):
+        both(model, twin, train, tolerance=1e-5)
+    assert tightfit.plan_of(model).peak < 3 * LABELS.numel() * CLASSES * 4
+
+
 def test_labels_that_are_all_ignored(forced):
     ignored = torch.full((333,), -100)
     model = tightfit.fit(headed(lambda net, h: F.cross_entropy(net.head(h).view(-1, CLASSES), ignored)))

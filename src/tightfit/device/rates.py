@@ -6,6 +6,8 @@ from functools import cache
 
 import torch
 
+_MAPPED_BYTES = 32 << 20
+
 
 @dataclass(frozen=True)
 class Rates:
@@ -13,6 +15,10 @@ class Rates:
     half_flops_per_ns: float
     bytes_per_ns: float
     launch_ns: float
+
+    def malloc_ns(self, nbytes: int) -> float:
+        """Above a certain size malloc maps fresh pages, and their faults cost about two more passes."""
+        return 2 * nbytes / self.bytes_per_ns if nbytes >= _MAPPED_BYTES else 0
 
 
 def nominal_rates(device: torch.device) -> Rates:

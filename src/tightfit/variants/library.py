@@ -12,6 +12,7 @@ from tightfit.capture.rows import Rows
 from tightfit.capture.segment import Segment, sizes_by_symbol
 from tightfit.device.rates import Rates, nominal_rates, rates_of
 from tightfit.variants.aten import AtenGraph
+from tightfit.variants.decompositions import for_inductor
 from tightfit.variants.inductor import InductorGraph
 from tightfit.variants.joint import Traits, trace
 from tightfit.variants.nodes import storages
@@ -95,7 +96,7 @@ class Library:
                 return partitions
         fused = device.type == "cuda" if self._compile is None else self._compile
         engine: Engine = InductorGraph if fused else AtenGraph
-        joint = trace(segment, sizes, _torch.inductor_decompositions() if fused else None)
+        joint = trace(segment, sizes, for_inductor() if fused else None)
         sets = save_sets(joint, self._rates(device, nominal=True), fused)
         names = ["recompute", *["recompute some"] * (len(sets) - 2), "keep"][-len(sets) :]
         traces.append(

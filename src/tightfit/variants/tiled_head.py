@@ -102,10 +102,12 @@ class _TiledHead:
         speed = rates.half_flops_per_ns if self._dtype.itemsize == 2 else rates.flops_per_ns
         product = 2 * self._rows * classes * width / speed
         product += count * (3 * rates.launch_ns + classes * width * self._dtype.itemsize / rates.bytes_per_ns)
+        allocating_ns = count * rates.malloc_ns(logits) * (features.device.type == "cpu")
         share = self._rows / self._size
         products = 1 + features.requires_grad + weight.requires_grad
         both_ns = (
             products * product
+            + allocating_ns
             + share * (full.forward_ns + full.backward_ns)
             + 2 * count * sums / rates.bytes_per_ns
         )
@@ -122,7 +124,7 @@ class _TiledHead:
         backward = gradients + max(fixed + tile_both, narrowed)
         return Option(
             self.name,
-            round(product + share * lean.forward_ns),
+            round(product + allocating_ns + share * lean.forward_ns),
             round(both_ns),
             0,
             fixed + tile_forward,

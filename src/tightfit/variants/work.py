@@ -26,10 +26,12 @@ class Work:
     half: bool = False
     moved_bytes: Expr = 0
     fusible: bool = False
+    malloc_bytes: tuple[Expr, ...] = ()  # of its results on the CPU
 
     def ns(self, rates: Rates, size: Callable[[Expr], int], fused: bool) -> float:
         arithmetic = size(self.flops) / (rates.half_flops_per_ns if self.half else rates.flops_per_ns)
         alone = max(arithmetic, size(self.moved_bytes) / rates.bytes_per_ns) + rates.launch_ns
+        alone += sum(rates.malloc_ns(size(nbytes)) for nbytes in self.malloc_bytes)
         return alone * _FUSED_SHARE if fused and self.fusible else alone
 
 
@@ -70,7 +72,8 @@ def _work(node: fx.Node) -> Work:
         flops = (10 if "backward" in name else 4) * math.prod(query.shape) * key.shape[-2]
     read = [] if name in ("embedding", "index") else [Spec.of(tensor) for tensor in _operands(node)]
     moved = sum(map(_distinct_bytes, [*read, *results])) * (_RANDOM_PASSES if is_random(node) else 1)
-    return Work(flops, results[0].dtype.itemsize == 2, moved, flops == 0 and not is_random(node))
+    on_cpu = tuple(spec.nbytes for spec in results if spec.device.type == "cpu")
+    return Work(flops, results[0].dtype.itemsize == 2, moved, flops == 0 and not is_random(node), on_cpu)
 
 
 def scratch_of_node(node: fx.Node) -> Expr:
