@@ -18,35 +18,40 @@ _MOST_ROWS = 64  # of the first sequence, evenly spaced, with the first and the 
 
 def sampled_kind(mask: Tensor, recipe: masks.Recipe, real: Callable[[Tensor], Tensor]) -> masks.Kind:
     """`real` gives the values of one of the graph's inputs."""
-    count, columns = mask.shape[-2:]
-    rows = torch.linspace(0, count - 1, min(count, _MOST_ROWS), device=mask.device).round().long()
-    known: dict[tuple[Op, bool], Any] = {}
+    sampler = _Sampler(mask, recipe, real)
+    lower = torch.arange(mask.shape[-1], device=mask.device) <= sampler.rows[:, None]
+    sample, lower = torch.broadcast_tensors(sampler.value_of(recipe.op, sampled=True), lower)
+    return masks.kind_from(masks.facts_of(sample, lower).tolist(), mask.shape)
 
-    def cut(value: Any) -> Any:
-        if not isinstance(value, Tensor) or value.ndim < 2:
-            return value
-        value = value[:1] if value.ndim == mask.ndim > 2 else value
-        return value[..., rows, :] if value.shape[-2] == count else value
 
-    def value_of(item: Any, sampled: bool) -> Any:
+class _Sampler:
+    def __init__(self, mask: Tensor, recipe: masks.Recipe, real: Callable[[Tensor], Tensor]) -> None:
+        self._shape, self._recipe, self._real = mask.shape, recipe, real
+        count = mask.shape[-2]
+        self.rows = torch.linspace(0, count - 1, min(count, _MOST_ROWS), device=mask.device).round().long()
+        self._known: dict[tuple[Op, bool], Any] = {}
+
+    def value_of(self, item: Any, sampled: bool) -> Any:
         if isinstance(item, Scalar):
-            return _torch.evaluate(item.expression, recipe.sizes)
+            return _torch.evaluate(item.expression, self._recipe.sizes)
         if not isinstance(item, Op):
             return item
-        if (item, sampled) not in known:
-            known[item, sampled] = compute(item, sampled)
-        return known[item, sampled]
+        if (item, sampled) not in self._known:
+            self._known[item, sampled] = self._compute(item, sampled)
+        return self._known[item, sampled]
 
-    def compute(op: Op, sampled: bool) -> Any:
+    def _compute(self, op: Op, sampled: bool) -> Any:
         if sampled and op.target == "expand":
-            return value_of(op.args[0], True)
+            return self.value_of(op.args[0], True)
         if sampled and not op.elementwise:
-            return cut(value_of(op, False))
+            return self._cut(self.value_of(op, False))
         if op.target is None:
-            given = recipe.given[op]
-            return real(given) if isinstance(given, _torch.FakeTensor) else given
-        return call(op.target, *substituted((op.args, op.kwargs), lambda item: value_of(item, sampled)))
+            given = self._recipe.given[op]
+            return self._real(given) if isinstance(given, _torch.FakeTensor) else given
+        return call(op.target, *substituted((op.args, op.kwargs), lambda item: self.value_of(item, sampled)))
 
-    lower = torch.arange(columns, device=mask.device) <= rows[:, None]
-    sample, lower = torch.broadcast_tensors(value_of(recipe.op, True), lower)
-    return masks.kind_from(masks.facts_of(sample, lower).tolist(), mask.shape)
+    def _cut(self, value: Any) -> Any:
+        if not isinstance(value, Tensor) or value.ndim < 2:
+            return value
+        value = value[:1] if value.ndim == len(self._shape) > 2 else value
+        return value[..., self.rows, :] if value.shape[-2] == self._shape[-2] else value

@@ -1,6 +1,8 @@
 """A fitted model whose tensors are fake."""
 
+import functools
 import warnings
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -21,7 +23,8 @@ from tightfit.runtime.room import Budget
 from tightfit.runtime.scheduler import Scheduler
 from tightfit.runtime.trial import foresee
 
-_BOUNDLESS_BYTES = 1 << 52  # the search still counts it exactly
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+_LEAST = Budget(1 << 52, least=True)  # however little this machine has free
 
 
 class _Unknown(Exception):
@@ -67,29 +70,25 @@ class DryRun(Fitted):
         self._tier = machine.tier(options.offload)
         self._margin_bytes = memory.margin_bytes(machine.device, options.budget.nbytes or 0)
         self._machine = machine
-        self._real: dict[int, Tensor] = {}
+        self._real: dict[int, Callable[[], Tensor]] = {}  # by the id of each fake input
 
-    def plan(self, args: Any, kwargs: Any, leanest: bool = False) -> Plan:
-        """As `plan_for`. An input that a mask is made from must be real, and the others can be `meta`.
+    def plan(self, batch: Callable[[], Arguments], leanest: bool = False) -> Plan:
+        """As `plan_for`. `batch` uses the default device, which is `meta` unless a mask needs values.
 
         Raises:
             BudgetError: If no plan fits. With `leanest`, or a budget of "min", there is always one.
         """
         least = leanest or self._asked.budget.least
-        self.options = (
-            replace(self._asked, budget=Budget(_BOUNDLESS_BYTES, least=True)) if least else self._asked
-        )
-        self._real.clear()
-        twins: dict[Tensor, Tensor] = {}
-
-        def fake(tensor: Tensor) -> Tensor:
-            if tensor not in twins:
-                twins[tensor] = _twin(tensor, self._machine.tensor_device, self.fake_mode)
-                if not tensor.is_meta:
-                    self._real[id(twins[tensor])] = tensor
-            return twins[tensor]
-
-        args, kwargs = _torch.tree_map_only(Tensor, fake, (args, kwargs))
+        self.options = replace(self._asked, budget=_LEAST) if least else self._asked
+        with torch.device("meta"):
+            described = batch()
+        twin = functools.cache(lambda tensor: _twin(tensor, self._machine.tensor_device, self.fake_mode))
+        args, kwargs = _torch.tree_map_only(Tensor, twin, described)
+        values = functools.cache(lambda: _torch.tree_leaves(batch()))
+        self._real = {
+            id(leaf): functools.partial(lambda position: values()[position], position)
+            for position, leaf in enumerate(_torch.tree_leaves((args, kwargs)))
+        }
         with self.fake_mode, torch.enable_grad():
             return foresee(self, args, kwargs)
 
@@ -115,4 +114,4 @@ class DryRun(Fitted):
     def _values_of(self, tensor: Tensor) -> Tensor:
         if id(tensor) not in self._real:
             raise _Unknown
-        return self._real[id(tensor)].to(tensor.device)
+        return self._real[id(tensor)]().to(tensor.device)

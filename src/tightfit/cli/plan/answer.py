@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from tightfit import _torch
-from tightfit.cli.errors import failing_as
+from tightfit.cli.errors import CommandError, failing_as
 from tightfit.cli.plan.job import Job
 from tightfit.cli.plan.largest import largest_batch
-from tightfit.cli.plan.models import Workload, build
+from tightfit.cli.plan.models import build
 from tightfit.dry.run import DryRun, make_fake
 from tightfit.dry.sharding import ImaginedShards
 from tightfit.planner.outlook import Usage
@@ -24,6 +24,7 @@ class Answer:
     job: Job
     fits: bool
     plan: Plan  # the leanest, if none fits
+    needed: int  # by that plan, or by the first step's forward if that is more
     at_peak: Usage
     largest_batch: int | None  # None: the budget is "min"
     largest_plan: Plan | None
@@ -50,16 +51,15 @@ class _Trials:
 
     def plan(self, size: int, leanest: bool = False) -> Plan | BudgetError:
         _log.info("planning a batch of %d", size)
-        args, kwargs = _without_floats(self.workload, size, self.job.length)
         with failing_as(f"cannot run {self.job.model} on a batch of {size}"), self.job.precision():
             try:
-                return self.run.plan(args, kwargs, leanest)
+                return self.run.plan(lambda: self.workload.batch(size, self.job.length), leanest)
             except BudgetError as refusal:
                 return refusal.with_traceback(None)  # which would keep the forward in flight
             except _torch.NEEDS_VALUES as error:
-                raise ValueError(
-                    f"its forward depends on the values in a tensor ({error}), which only a real step has; "
-                    "use tightfit.plan_for"
+                raise CommandError(
+                    f"the forward of {self.job.model} depends on the values in a tensor ({error}), "
+                    "which only a real step has; use tightfit.plan_for"
                 ) from error
 
     def __call__(self, size: int) -> tuple[bool, int]:
@@ -68,14 +68,6 @@ class _Trials:
             return False, found.needed
         self.plans[size] = found
         return True, found.floor
-
-
-def _without_floats(workload: Workload, size: int, length: int | None) -> tuple[tuple, dict]:
-    """Masks are made from whole numbers. A batch with none takes no memory."""
-    with torch.device("meta"):
-        batch = workload.batch(size, length)
-    tensors = [leaf for leaf in _torch.tree_leaves(batch) if isinstance(leaf, Tensor)]
-    return batch if all(t.is_floating_point() for t in tensors) else workload.batch(size, length)
 
 
 def answer_for(job: Job) -> Answer:
@@ -93,12 +85,14 @@ def answer_for(job: Job) -> Answer:
         lasting = max(lasting, plan._outlook.step_bytes - plan._outlook.resident.other)
         largest = 0 if lasting > budget else largest_batch(trials, budget, job.batch, (result[0], plan.floor))
     weights = list(trials.workload.model.parameters())
-    args, kwargs = _without_floats(trials.workload, job.batch, job.length)
+    with torch.device("meta"):
+        args, kwargs = trials.workload.batch(job.batch, job.length)
     named = {**{f"argument {position}": value for position, value in enumerate(args, 1)}, **kwargs}
     return Answer(
         job=job,
         fits=result[0],
         plan=plan,
+        needed=max(plan.peak, result[1]),
         at_peak=max(usages, key=sum),
         largest_batch=largest,
         largest_plan=trials.plans.get(largest or 0),

@@ -83,7 +83,8 @@ def _configured(job: Job) -> Callable[[], Any]:
     if not path.exists() and not _HUB_NAME.fullmatch(job.model):
         raise CommandError(f"{job.model} is not a folder, a Hugging Face name or a package.module:factory")
     transformers = _library("transformers", "a Hugging Face model", "'tightfit[huggingface]'")
-    with failing_as(f"cannot read the configuration of {job.model}"):
+    source = "" if path.exists() else ", which is no folder here, from Hugging Face"
+    with failing_as(f"cannot read the configuration of {job.model}{source}"):
         config = transformers.AutoConfig.from_pretrained(job.model, trust_remote_code=False)
     named = [getattr(transformers, name, None) for name in config.architectures or ()]
     usual = [getattr(transformers, f"MODEL_FOR_{task}_MAPPING").get(type(config), None) for task in _TASKS]

@@ -1,12 +1,14 @@
 """Really trains the job, and measures it with torch's own instruments."""
 
 import itertools
+import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from tightfit import _torch
 from tightfit.api import fit, release
@@ -60,19 +62,17 @@ def train(job: Job, count: int) -> Measured:
             seconds.append(time.perf_counter() - began)
             optimizer.step()
             optimizer.zero_grad()
-        sharded = isinstance(optimizer, ShardedOptimizer)
-        held = (
-            *model.parameters(),
-            *model.buffers(),
-            args,
-            kwargs,
-            [] if sharded else [*optimizer.state.values()],
-        )
-        resident = sum({t.data_ptr(): t.nbytes for t in _tensors(held)}.values())
-        resident += optimizer.memory().state if isinstance(optimizer, ShardedOptimizer) else 0
+        resident = _resident_bytes(model, optimizer, (args, kwargs))
         peak = _cuda_peak(budgeted) if device.type == "cuda" else resident + _cpu_growth(budgeted)
     release(model)
     return Measured(losses, seconds, peak)
+
+
+def _resident_bytes(model: nn.Module, optimizer: Optimizer, batch: object) -> int:
+    tensors = {*model.parameters(), *model.buffers(), *_tensors(batch)}
+    if isinstance(optimizer, ShardedOptimizer):
+        return sum(tensor.nbytes for tensor in tensors) + optimizer.memory().state
+    return sum(tensor.nbytes for tensor in (*tensors, *_tensors([*optimizer.state.values()])))
 
 
 def _tensors(values: object) -> list[Tensor]:
@@ -80,12 +80,12 @@ def _tensors(values: object) -> list[Tensor]:
 
 
 def _loss_of(result: object) -> Tensor:
-    """The model's own loss, or else the mean square of what it returns."""
+    """The model's own loss, or else the mean of what it returns, which takes little memory."""
     outputs = [tensor for tensor in _tensors(result) if tensor.requires_grad]
     if not outputs:
         raise ValueError("its forward returns nothing that has a gradient")
     own = next((tensor for tensor in outputs if tensor.numel() == 1), None)
-    return torch.stack([t.square().mean().float() for t in outputs]).sum() if own is None else own
+    return torch.stack([t.mean().float() for t in outputs]).sum() if own is None else own
 
 
 def _cuda_peak(work: Callable[[], None]) -> int:
@@ -96,6 +96,7 @@ def _cuda_peak(work: Callable[[], None]) -> int:
 
 def _cpu_growth(work: Callable[[], None]) -> int:
     """Only the profiler hears from the CPU's allocator."""
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it announces its start and its stop
     with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
         work()
     assert profile.kineto_results is not None

@@ -13,11 +13,11 @@ from tightfit.planner.plan import Plan, listed
 
 def headline(answer: Answer) -> str:
     plan, name = answer.plan, answer.job.model
-    peak, budget = format_size(plan.peak), format_size(plan.budget)
+    peak, budget = format_size(answer.needed), format_size(plan.budget)
     if answer.job.options.budget.least:
         return f"{name} fits in {peak} at the least"
     if peak == budget and not answer.fits:
-        peak, budget = f"{plan.peak:,} bytes", f"{plan.budget:,} bytes"
+        peak, budget = f"{answer.needed:,} bytes", f"{plan.budget:,} bytes"
     if answer.fits:
         return f"{name} fits: peak {peak} in a budget of {budget}"
     return f"{name} does not fit: it needs {peak}, and the budget is {budget}"
@@ -85,7 +85,7 @@ def _facts(answer: Answer) -> list[tuple[str, str]]:
     if answer.largest_batch is not None:
         facts.append(("largest batch", _largest(answer)))
     if not answer.fits:
-        facts.append(("to fit", _remedies(answer)))
+        facts.append(("would help", _remedies(answer)))
     facts += [("not captured", f"{where}: {why}") for where, why in answer.eager_regions.items()]
     return facts + [("assumed", assumption) for assumption in _assumptions(answer)]
 
@@ -119,18 +119,18 @@ def _largest(answer: Answer) -> str:
 
 def _remedies(answer: Answer) -> str:
     job, usage = answer.job, answer.at_peak
-    lasting = usage.weights + usage.optimizer_state + usage.gradients
+    passing = usage.activations + usage.scratch >= answer.needed - answer.plan.budget
     trained = 4 * (usage.optimizer_state + usage.gradients) > answer.plan.peak
     helpful = {
         "a larger --budget": True,
         f"--batch {answer.largest_batch}": bool(answer.largest_batch),
-        "a shorter --length": job.length is not None and lasting < answer.plan.budget,
-        "--offload": answer.link_bytes_per_ns is None and lasting < answer.plan.budget,
+        "a shorter --length": job.length is not None and passing,
+        "--offload": answer.link_bytes_per_ns is None and passing,
         "more --ranks": trained,
         "--lora": trained and job.lora is None,
         "--dtype bfloat16": answer.dtype.itemsize > 2,
     }
-    return "try " + ", or ".join(remedy for remedy, helps in helpful.items() if helps)
+    return ", ".join(remedy for remedy, helps in helpful.items() if helps)
 
 
 def _assumptions(answer: Answer) -> list[str]:
@@ -145,6 +145,8 @@ def _assumptions(answer: Answer) -> list[str]:
     if answer.link_bytes_per_ns is not None:
         place = answer.job.options.offload or "host memory"
         found.append(f"offload to {place} at {answer.link_bytes_per_ns:.3g} GB/s, with room for all of it")
+    if answer.eager_regions:
+        found.append("code that is not captured takes no time, and its kernels need no workspace")
     if (answer.job.ranks or 1) > 1:
         found.append("communication between ranks takes no time")
     return found

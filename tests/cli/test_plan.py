@@ -1,0 +1,128 @@
+import json
+
+import pytest
+import torch
+import transformers as hf
+from cli import factories
+from hypothesis import given
+from hypothesis import strategies as st
+
+import tightfit
+from tightfit.cli.__main__ import main
+from tightfit.cli.plan.largest import MOST, largest_batch
+
+KiB, MiB, GiB = 1 << 10, 1 << 20, 1 << 30
+
+
+@pytest.fixture
+def plan(capsys):
+    def run(model, *arguments, status=0):
+        name = f"cli.factories:{model}" if hasattr(factories, str(model)) else str(model)
+        try:
+            found = main(["plan", name, *map(str, arguments)])
+        except SystemExit as refusal:
+            found = refusal.code
+        printed = capsys.readouterr()
+        assert found == status, printed.err
+        return json.loads(printed.out) if "--json" in arguments else printed
+
+    return run
+
+
+def real_plan(model, budget, *args, outputs=None, **kwargs):
+    optimizer = torch.optim.AdamW(model.parameters())
+    tightfit.fit(model, budget, optimizer=optimizer, outputs=outputs)
+    loss = model(*args, **kwargs)
+    loss = loss.loss if outputs else loss
+    loss.backward()
+    return json.loads(tightfit.plan_of(model).to_json())
+
+
+def test_a_folder_gets_the_plan_of_a_real_step(plan, tmp_path):
+    hf.LlamaConfig(**factories.LLAMA).save_pretrained(tmp_path)
+    answer = plan(tmp_path, "--batch", 2, "--length", 256, "--budget", "min", "--device", "cpu", "--json")
+    ids = torch.randint(1000, (2, 256))
+    assert answer["plan"] == real_plan(factories.llama(), "min", input_ids=ids, labels=ids, outputs=["loss"])
+    assert answer["plan"]["segments"][-1]["variant"].startswith("tile")
+    assert sum(answer["memory"].values()) == answer["plan"]["peak"] < answer["plan"]["unconstrained"]
+
+
+def test_the_largest_batch_really_fits_and_the_next_does_not(plan):
+    answer = plan("Broken", "--batch", 512, "--budget", "1400KiB", "--device", "cpu", "--json")
+    assert answer["fits"] and answer["slowdown"] > 1 and answer["eager_regions"]
+    assert answer["plan"] == real_plan(factories.Broken(), "1400KiB", torch.randn(512, factories.WIDTH))
+    batch = answer["largest_batch"]
+    assert real_plan(factories.Broken(), "1400KiB", torch.randn(batch, factories.WIDTH))["peak"] <= 1400 * KiB
+    with pytest.raises(tightfit.BudgetError):
+        real_plan(factories.Broken(), "1400KiB", torch.randn(batch + 1, factories.WIDTH))
+
+
+def test_a_model_larger_than_the_machine_is_refused_with_its_reasons(plan, tmp_path):
+    report = tmp_path / "plan.html"
+    text = plan("huge", "--budget", "20GiB", "--device", "cpu", "--report", report, status=3).out
+    assert text.startswith("cli.factories:huge does not fit: it needs 1.00 TiB, and the budget is 20.00 GiB")
+    assert "weights 256.00 GiB, optimizer state 512.00 GiB" in text and "gradients" in text
+    assert "largest batch  none" in text and "more --ranks" in text
+    assert "does not fit" in report.read_text() and "the leanest plan" in report.read_text()
+
+
+def test_steps_are_measured_beside_the_prediction(plan):
+    options = ("--batch", 2048, "--budget", "4MiB", "--device", "cpu", "--ranks", 1, "--steps", 2)
+    answer = plan("scored", *options, "--json")
+    measured = answer["measured"]
+    assert answer["plan"]["unconstrained"] > 4 * MiB >= measured["peak_bytes"]
+    assert measured["peak_bytes"] == pytest.approx(answer["plan"]["peak"], rel=0.15)
+    assert len(measured["seconds"]) == 2 and measured["losses"][1] < measured["losses"][0]
+
+
+def test_ranks_share_the_state_and_the_gradients(plan):
+    options = ("--budget", "min", "--device", "cpu", "--dtype", "bfloat16", "--json")
+    alone, shared = plan("huge", *options), plan("huge", *options, "--ranks", 8)
+    assert alone["memory"]["optimizer_state"] == 4 * alone["parameters"]  # two moments in bfloat16
+    assert shared["memory"]["optimizer_state"] == pytest.approx(12 * alone["parameters"] / 8, rel=1e-3)
+    assert shared["memory"]["weights"] == alone["memory"]["weights"] == 2 * alone["parameters"]
+    assert shared["memory"]["gradients"] < alone["memory"]["gradients"]
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="is about machines without a GPU")
+def test_an_absent_gpu_is_planned_for_and_the_assumptions_are_told(plan):
+    text = plan("stack", "--batch", 4096, "--budget", "min", "--device", "cuda", "--autocast", "bfloat16").out
+    assert "no GPU is here" in text and "offload to host memory at 25 GB/s" in text and "estimates" in text
+    assert "other 97.0 MiB" in text  # the margin and the input
+    for arguments, reason in [(("--budget", "80%"), "give one"), (("--steps", 1), "needs a GPU")]:
+        assert reason in plan("stack", "--device", "cuda", *arguments, status=1).err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "reason"),
+    [
+        (["stack", "--batch", "0"], 2, "--batch: '0' is not a whole number"),
+        (["stack", "--budget", "lots"], 1, "--budget='lots' is not a size"),
+        (["stack", "--steps", "1", "--ranks", "2"], 1, "cannot measure --ranks 2"),
+        (["stack", "--offload", "host"], 1, "--offload host is for --device cuda"),
+        (["stack", "--report", "plan.txt"], 1, "must end in one of .html"),
+        (["stack", "--report", "nowhere/plan.html"], 1, "folder that does not exist"),
+        (["cli.factories:missing"], 1, "has no attribute 'missing'"),
+        (["./no/such/folder"], 1, "is not a folder, a Hugging Face name or"),
+        (["."], 1, "has no config.json"),
+        (["failing"], 1, "RuntimeError: no such weights"),
+        (["number"], 1, "a factory returns a module"),
+        (["llama"], 1, "needs --length"),
+        (["Branching"], 1, "depends on the values in a tensor"),
+    ],
+)
+def test_a_mistake_gets_one_line(plan, monkeypatch, tmp_path, arguments, status, reason):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)  # so that the command's own change to the path is undone
+    printed = plan(*arguments, "--device", "cpu", status=status)
+    assert not printed.out and printed.err.count("\n") == 1 and reason in printed.err
+
+
+@given(st.integers(1, 300), st.integers(0, 10**6), st.integers(0, 500), st.integers(0, 3))
+def test_the_search_finds_the_last_batch_that_fits(first, budget, slope, bend):
+    def trial(batch):
+        need = 1000 + slope * batch + bend * batch**2
+        return need <= budget, need
+
+    found = largest_batch(trial, budget, first, trial(first))
+    assert (found == 0 or trial(found)[0]) and (found == MOST or not trial(found + 1)[0])

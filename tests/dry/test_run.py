@@ -1,0 +1,76 @@
+import pytest
+import torch
+from cli import factories
+from torch import nn
+from torch.nn import functional as F
+
+import tightfit
+from tightfit.dry.machine import Machine
+from tightfit.dry.run import DryRun, make_fake
+from tightfit.runtime.options import Options
+
+CPU = Machine.named("cpu")
+
+
+def dry(model, machine=CPU):
+    mode = make_fake(model, machine.tensor_device)
+    return DryRun(model, mode, Options.checked("4096GiB", None, None, False, None, None, False), machine)
+
+
+class Attention(nn.Module):
+    def __init__(self, dropout=0.0):
+        super().__init__()
+        self.embedding, self.dropout = nn.Embedding(8, 16), dropout
+
+    def forward(self, ids, window):
+        heads, place = self.embedding(ids)[:, None], torch.arange(ids.shape[1])
+        behind = place[:, None] - place
+        mask = ((behind >= 0) & (behind < window) & (ids > 0)[:, None, None]).expand(len(ids), 1, -1, -1)
+        return F.scaled_dot_product_attention(heads, heads, heads, mask, self.dropout).sum()
+
+
+def batch(length, window, padding=0):
+    ids = torch.cat([torch.ones(2, length - padding).long(), torch.zeros(2, padding).long()], dim=1)
+    return (ids, torch.tensor(window)), {}
+
+
+def test_masks_are_classified_as_in_a_real_step():
+    run, real = dry(Attention()), tightfit.fit(Attention(), "4096GiB")
+    plans = []
+    for case in [(300, 300), (300, 299), (300, 300, 1)]:
+        plans.append(run.plan(lambda case=case: batch(*case)))
+        assert plans[-1] == tightfit.plan_for(real, *batch(*case)[0])
+    assert plans[0].segments != plans[1].segments == plans[2].segments
+
+
+def test_neither_a_long_mask_nor_a_gpus_attention_with_dropout_takes_memory():
+    length = 1 << 18
+    plan = dry(Attention(0.1), Machine(torch.device("cuda"), absent=True)).plan(lambda: batch(length, length))
+    assert plan.peak > 2 * length**2  # the mask, for a moment
+    assert sum(segment.held_bytes for segment in plan.segments) < 1000 * length
+
+
+def test_a_mask_from_unknown_values_is_dense_and_says_so():
+    class Buffered(Attention):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("window", torch.tensor(300))
+
+        def forward(self, ids, window):
+            return super().forward(ids, self.window)
+
+    with pytest.warns(UserWarning, match="the plan is for a dense mask"):
+        plan = dry(Buffered()).plan(lambda: batch(300, 300))
+    assert sum(segment.held_bytes for segment in plan.segments) > 2 * 300**2
+
+
+def test_tied_weights_and_changing_buffers_count_as_in_a_real_step():
+    def make():
+        model = nn.Sequential(factories.stack(2), nn.BatchNorm1d(factories.WIDTH))
+        model[0][1][0].weight = model[0][0][0].weight
+        return model
+
+    def features():
+        return (torch.randn(256, factories.WIDTH),), {}
+
+    assert dry(make()).plan(features) == tightfit.plan_for(tightfit.fit(make(), "4096GiB"), *features()[0])
