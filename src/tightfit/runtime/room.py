@@ -96,5 +96,6 @@ class Room:
             for tensor, n in tensors
             if tensor is not None and tensor.grad is None and id(tensor) not in leaving
         )
+        new += sum(footprint.new_shard_bytes for footprint, _ in residents.sharded)
         growth = sum(f.settled_bytes - f.resident_bytes + f.step_bytes for f, _ in residents.sharded)
         return residents.total - residents.foreseen + new + growth + self.pool_bytes + self.margin_bytes

@@ -45,6 +45,7 @@ class Footprint:
     backward_bytes: int  # the most that backward adds to `resident_bytes`
     step_bytes: int  # the most that `step()` adds to `settled_bytes` and the gradients
     gradients_leave: bool
+    new_shard_bytes: int  # of gradients that leave: what backward will add to `resident_bytes` for good
 
 
 @dataclass(frozen=True)
@@ -99,6 +100,7 @@ class Accountant:
             backward,
             max(sizes.update_bytes, settling),
             leave,
+            sum(nbytes for param, nbytes in sizes.shard_bytes.items() if leave and param.grad is None),
         )
 
     def _across_ranks(
