@@ -5,8 +5,9 @@ from ranks import shared
 
 import tightfit
 from tightfit.dry.machine import Machine
-from tightfit.dry.run import make_fake
+from tightfit.dry.run import DryRun, make_fake
 from tightfit.dry.sharding import ImaginedShards
+from tightfit.runtime.options import Options
 
 
 def parts(name):
@@ -25,3 +26,14 @@ def test_imagined_ranks_hold_what_the_fullest_real_one_does(name):
     make_fake(model, torch.device("cpu"))
     imagined = ImaginedShards(type(optimizer)(model.parameters()), model, 2, Machine.named("cpu"))
     assert imagined._footprint() == real
+
+
+def test_the_optimizers_step_counts_the_gradients_that_it_reads():
+    model, machine = factories.stack(4, 1024), Machine.named("cpu")
+    mode = make_fake(model, machine.device)
+    optimizer = ImaginedShards(torch.optim.Adafactor(model.parameters()), model, 2, machine)
+    run = DryRun(model, mode, Options.checked("min", optimizer, None, None, None, None, False), machine)
+    step = run.plan(lambda: ((torch.randn(2, 1024),), {}))._outlook.timeline()[-1]
+    half_of_the_gradients = step.usage.weights // 2
+    assert step.phase == "optimizer"
+    assert sum(step.usage) >= step.usage.weights + half_of_the_gradients + optimizer._footprint().step_bytes

@@ -1,6 +1,7 @@
 """What `shard` would hold on the fullest of some ranks, from its own accounts and with no process group."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
@@ -21,15 +22,13 @@ _DEFAULTS = shard.__kwdefaults__ or {}
 
 
 @dataclass(frozen=True)
-class _ImaginedTeam(Team):
-    number: int = 0
-    count: int = 1
+class _ImaginedGroup:
+    number: int
+    count: int
 
-    @property
     def rank(self) -> int:
         return self.number
 
-    @property
     def size(self) -> int:
         return self.count
 
@@ -46,8 +45,8 @@ class ImaginedShards(ShardedOptimizer):
         for bucket in (bucket for bundle in bundles for bucket in bundle.buckets):
             for rank, parts in enumerate(bucket.parts):
                 owned[rank] += sum(part.size for part in parts)
-        native = machine.device.type == "cuda"
-        team = _ImaginedTeam(roster.device, native=native, number=owned.index(max(owned)), count=ranks)
+        group: Any = _ImaginedGroup(owned.index(max(owned)), ranks) if ranks > 1 else None
+        team = Team(roster.device, group, native=machine.device.type == "cuda")
         share = Share(optimizer, team.rank, None)
         share.add(bundles, self._groups_by_param())
         reducer = (
