@@ -30,7 +30,8 @@ class Attention(nn.Module):
 
 
 def batch(length, window, padding=0):
-    ids = torch.cat([torch.ones(2, length - padding).long(), torch.zeros(2, padding).long()], dim=1)
+    ids = torch.ones(2, length, dtype=torch.long)
+    ids[1, length - padding :] = 0
     return (ids, torch.tensor(window)), {}
 
 
@@ -46,7 +47,7 @@ def test_masks_are_classified_as_in_a_real_step():
 def test_neither_a_long_mask_nor_a_gpus_attention_with_dropout_takes_memory():
     length = 1 << 18
     plan = dry(Attention(0.1), Machine(torch.device("cuda"), absent=True)).plan(lambda: batch(length, length))
-    assert plan.peak > 2 * length**2  # the mask, for a moment
+    assert 2 * length**2 < plan.peak  # the mask, for a moment
     assert sum(segment.held_bytes for segment in plan.segments) < 1000 * length
 
 

@@ -17,6 +17,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from tightfit.capture.ops import Expr, Graph, Op, substituted, without_dead
 
 _POSITIONAL = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
+_WHOLE_ELEMENTS = 1 << 25
+_BANDS = 16
 
 
 class Kind(Enum):
@@ -78,19 +80,28 @@ def kind_from(facts: Sequence[bool], shape: Sequence[int]) -> Kind:
     return Kind.OPEN if facts[0] else Kind.CAUSAL if facts[1] and shape[-2] == shape[-1] else Kind.OTHER
 
 
-def facts_of(mask: Tensor, lower: Tensor | None = None) -> Tensor:
-    """Whether it allows everything, and whether it allows just `lower`, by default the lower triangle."""
+def facts_of(mask: Tensor) -> Tensor:
+    """Whether it allows everything, and whether it allows just the lower triangle."""
     # Look once at what is only broadcast.
     rows, columns = mask.shape[-2:]
     mask = mask[tuple(slice(None) if stride else slice(1) for stride in mask.stride()[:-2])]
+    # Comparing takes three more tensors of the compared size, so a large mask goes by bands of rows.
+    height = max(1, rows if mask.numel() <= _WHOLE_ELEMENTS else -(-rows // _BANDS))
+    found = []
+    for first in range(0, max(1, rows), height):
+        band = mask[..., first : first + height, :]
+        lower = torch.ones(band.shape[-2], columns, dtype=torch.bool, device=mask.device).tril_(first)
+        found.append(compared(band, lower))
+    return found[0] if len(found) == 1 else torch.stack(found).all(0)
+
+
+def compared(mask: Tensor, lower: Tensor) -> Tensor:
+    """Whether it allows everything, and whether it allows just what `lower` does."""
     if mask.dtype is torch.bool:
         allowed, blocked = mask, ~mask
     else:
         allowed, blocked = mask == 0, mask <= torch.finfo(mask.dtype).min
-    is_open = allowed.all()
-    if lower is None:
-        lower = torch.ones(rows, columns, dtype=torch.bool, device=mask.device).tril_()
-    return torch.stack([is_open, torch.where(lower, allowed, blocked).all()])
+    return torch.stack([allowed.all(), torch.where(lower, allowed, blocked).all()])
 
 
 def specialised(graph: Graph, probe: Probe, kinds: Sequence[Kind]) -> Graph:

@@ -13,15 +13,16 @@ from tightfit import _torch
 from tightfit.capture import masks
 from tightfit.capture.ops import Op, Scalar, call, substituted
 
-_MOST_ROWS = 64  # of the first sequence, evenly spaced, with the first and the last
+_MOST_SEQUENCES = 16
+_MOST_ROWS = 64  # of each, evenly spaced, with the first and the last
 
 
 def sampled_kind(mask: Tensor, recipe: masks.Recipe, real: Callable[[Tensor], Tensor]) -> masks.Kind:
     """`real` gives the values of one of the graph's inputs."""
     sampler = _Sampler(mask, recipe, real)
     lower = torch.arange(mask.shape[-1], device=mask.device) <= sampler.rows[:, None]
-    sample, lower = torch.broadcast_tensors(sampler.value_of(recipe.op, sampled=True), lower)
-    return masks.kind_from(masks.facts_of(sample, lower).tolist(), mask.shape)
+    facts = masks.compared(sampler.value_of(recipe.op, sampled=True), lower)
+    return masks.kind_from(facts.tolist(), mask.shape)
 
 
 class _Sampler:
@@ -53,5 +54,5 @@ class _Sampler:
     def _cut(self, value: Any) -> Any:
         if not isinstance(value, Tensor) or value.ndim < 2:
             return value
-        value = value[:1] if value.ndim == len(self._shape) > 2 else value
+        value = value[:_MOST_SEQUENCES] if value.ndim == len(self._shape) > 2 else value
         return value[..., self.rows, :] if value.shape[-2] == self._shape[-2] else value
