@@ -84,6 +84,12 @@ def test_ranks_share_the_state_and_the_gradients(plan):
     assert shared["memory"]["gradients"] < alone["memory"]["gradients"]
 
 
+def test_lora_trains_only_adapters(plan):
+    text = plan("stack", "--batch", 8, "--budget", "min", "--device", "cpu", "--lora", 2, "--steps", 1).out
+    assert f"{3 * 2 * 2 * factories.WIDTH} of them trained" in text and "optimizer state 6.0 KiB" in text
+    assert "step 1" in text and text.count("measured") == text.count("predicted") == 2
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="is about machines without a GPU")
 def test_an_absent_gpu_is_planned_for_and_the_assumptions_are_told(plan):
     text = plan("stack", "--batch", 4096, "--budget", "min", "--device", "cuda", "--autocast", "bfloat16").out
