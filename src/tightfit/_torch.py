@@ -64,6 +64,9 @@ _INDUCTOR_SETTINGS = {
     "reorder_for_locality": False,  # it would undo the order of recomputation
     "comprehensive_padding": False,
 }
+_PLAIN_DISPATCH = (Tensor.__torch_dispatch__, FakeTensor.__torch_dispatch__)
+_has_storage = torch._C._has_storage
+_is_functorch_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
 _ATTENTION_KERNELS = ("flash", "mem_efficient", "math", "cudnn")
 
 
@@ -159,11 +162,11 @@ def version(tensor: Tensor) -> int:
 
 def has_plain_storage(tensor: Tensor) -> bool:
     return (
-        type(tensor).__torch_dispatch__ in (Tensor.__torch_dispatch__, FakeTensor.__torch_dispatch__)
+        type(tensor).__torch_dispatch__ in _PLAIN_DISPATCH
         and tensor.layout is torch.strided
         and not tensor.is_nested
-        and torch._C._has_storage(tensor)
-        and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+        and _has_storage(tensor)
+        and not _is_functorch_wrapped(tensor)
     )
 
 

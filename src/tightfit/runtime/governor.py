@@ -68,8 +68,10 @@ class Governor:
         residents = replace(residents, other=residents.other + wrapping.reserved_bytes)
         rival_bytes = sum(rival.held_bytes for rival in rivals)
         pool_bytes = self._pool_bytes()
-        counted = residents.total + rival_bytes + pool_bytes + ledger.block_bytes + scope.held_bytes
+        counted = residents.total + rival_bytes + pool_bytes + ledger.block_bytes
         in_use = self._allocated_bytes()
+        if in_use is not None or any(fitted.options.budget.nbytes is None for fitted in in_flight):
+            counted += scope.held_bytes  # it takes time to count, and nothing else depends on it
         if in_use is None:
             in_use = counted
         else:

@@ -1,6 +1,5 @@
 """Runs one captured graph: its programs through the scope, and the rest in eager PyTorch."""
 
-import contextlib
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -10,12 +9,13 @@ from tightfit import _torch
 from tightfit.capture import masks
 from tightfit.capture.heads import with_heads_together
 from tightfit.capture.marks import mark
-from tightfit.capture.modes import changing_modes
-from tightfit.capture.ops import Expr, Graph, Op, Scalar, call, found_in, substituted
+from tightfit.capture.ops import Expr, Graph, Op, found_in
 from tightfit.capture.programs import Program, lay_out
 from tightfit.capture.read import Unreadable, drop_checkpoints, read, source_line
 from tightfit.runtime.bound import Bound, SiteUntraceable
+from tightfit.runtime.eager import filled, last_reads, run_eagerly
 from tightfit.runtime.options import Options
+from tightfit.runtime.probing import Prober
 from tightfit.runtime.scope import Scope, overlap
 
 if TYPE_CHECKING:
@@ -26,19 +26,7 @@ class _Layout:
     def __init__(self, graph: Graph, native: dict[Op, str], options: Options) -> None:
         self.graph, self.native = graph, native
         self.steps = lay_out(graph, native, options.budget.given, options.cuda_graphs)
-        self.last_reads = _last_reads(self.steps, found_in(graph.outputs, Op))
-
-
-def _last_reads(steps: Sequence[Program | Op], kept: Sequence[Op]) -> list[list[Op]]:
-    last = {
-        op: index
-        for index, step in enumerate(steps)
-        for op in (step.inputs if isinstance(step, Program) else (step, *step.reads))
-    }
-    found: list[list[Op]] = [[] for _ in steps]
-    for op in last.keys() - set(kept):
-        found[last[op]].append(op)
-    return found
+        self.last_reads = last_reads(self.steps, found_in(graph.outputs, Op))
 
 
 class CapturedGraph:
@@ -52,8 +40,7 @@ class CapturedGraph:
         except Unreadable as error:
             fitted.note_region(_first_line(module), f"a graph runs eagerly, because {error}")
         else:
-            self._probe = masks.probe_of(self._graph)
-            self._probe_last_reads = _last_reads(self._probe.ops, self._probe.masks)
+            self._prober = Prober(self._graph)
 
     def __call__(self, scope: Scope, args: Sequence[Any]) -> Any:
         graph = self._graph
@@ -61,7 +48,7 @@ class CapturedGraph:
             return self._module(*args)
         values: dict[Op, Any] = {**dict(zip(graph.inputs, args, strict=True)), **graph.constants}
         sizes = {symbol: args[position] for symbol, position in graph.symbols.items()}
-        kinds = self._classify(scope.fitted, graph, values, sizes) if self._probe.masks else ()
+        kinds = self._prober.kinds(scope, values, sizes)
         with _torch.without_dispatch_modes():
             layout, bounds = self._bind(scope.fitted, graph, kinds, sizes)
         if any(_writes_to_an_alias(bound, values) for bound in bounds.values() if bound.updated):
@@ -77,25 +64,17 @@ class CapturedGraph:
                 with _torch.without_dispatch_modes():
                     values.update((step.outputs[s], t) for s, t in _run(scope, bounds[step], inputs).items())
             else:
-                _run_eagerly(graph, step, values, sizes, dead)
+                run_eagerly(graph, step, values, sizes, dead)
         if graph.last_mode != graph.first_mode:
             graph.last_mode.set()
-        return _filled(layout.graph.outputs, values, sizes)
-
-    def _classify(
-        self, fitted: "Fitted", graph: Graph, given: dict[Op, Any], sizes: dict[Expr, int]
-    ) -> tuple[masks.Kind, ...]:
-        values = dict(given)
-        for op, dead in zip(self._probe.ops, self._probe_last_reads, strict=True):
-            _run_eagerly(graph, op, values, sizes, dead)
-        return tuple(fitted.kind_of(values[op], masks.Recipe(op, given, sizes)) for op in self._probe.masks)
+        return filled(layout.graph.outputs, values, sizes)
 
     def _bind(
         self, fitted: "Fitted", graph: Graph, kinds: tuple[masks.Kind, ...], sizes: dict[Expr, int]
     ) -> tuple[_Layout, dict[Program, Bound]]:
         if kinds not in self._layouts:
             self._layouts[kinds] = _Layout(
-                with_heads_together(masks.specialised(graph, self._probe, kinds)), {}, fitted.options
+                with_heads_together(masks.specialised(graph, self._prober.probe, kinds)), {}, fitted.options
             )
             self._report(fitted, self._layouts[kinds])
         while True:
@@ -136,25 +115,6 @@ class CapturedGraph:
 def _run(scope: Scope, bound: Bound, inputs: list[Tensor]) -> dict[int, Tensor]:
     played = scope.fitted.recordings.run(scope, bound, inputs) if scope.fitted.options.cuda_graphs else None
     return scope.run(bound, inputs) if played is None else played
-
-
-def _filled(structure: Any, values: dict[Op, Any], sizes: dict[Expr, int]) -> Any:
-    def value(item: Any) -> Any:
-        if isinstance(item, Scalar):
-            return _torch.evaluate(item.expression, sizes)
-        return values[item] if isinstance(item, Op) else item
-
-    return substituted(structure, value)
-
-
-def _run_eagerly(graph: Graph, op: Op, values: dict[Op, Any], sizes: dict[Expr, int], dead: list[Op]) -> None:
-    with contextlib.ExitStack() as stack:
-        if op.mode != graph.first_mode:
-            stack.enter_context(changing_modes())
-            op.mode.set()
-        values[op] = call(op.target, *_filled((op.args, op.kwargs), values, sizes))
-    for each in dead:
-        del values[each]
 
 
 def _writes_to_an_alias(bound: Bound, values: dict[Op, Any]) -> bool:

@@ -1,5 +1,6 @@
 """A segment call as one node in eager autograd."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -33,8 +34,8 @@ def attach(call: Call, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> l
         supply: list[Tensor] = []
         _torch.push_saving_hooks(lambda _: supply, _take_first)
         try:
-            with torch.enable_grad():
-                sources = [inputs[position] for position in traits.differentiable_inputs]
+            sources = [inputs[position] for position in traits.differentiable_inputs]
+            with contextlib.nullcontext() if torch.is_grad_enabled() else torch.enable_grad():
                 results = _Node.apply((call, attached, supply), *sources)
         finally:
             _torch.pop_saving_hooks()
@@ -63,10 +64,10 @@ class _Node(torch.autograd.Function):
     def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
         call: Call | None = ctx.call
         menu: Menu = ctx.menu
-        present = [index for index, tangent in enumerate(given) if tangent is not None]
+        present = [own for own, t in zip(menu.traits.eager_reads, given, strict=True) if t is not None]
         if not present:
             return (None,) * (1 + len(menu.traits.differentiable_inputs))
-        reads = frozenset().union(*(menu.traits.eager_reads[index] for index in present))
+        reads = present[0].union(*present[1:])
         if call is None:
             if reads or torch.is_grad_enabled():
                 raise RuntimeError(FREED)
@@ -75,14 +76,16 @@ class _Node(torch.autograd.Function):
         run = call.run
         if reads & call.spent:
             raise RuntimeError(FREED)
-        if any(n < len(call.watches) and (watch := call.watches[n]) and watch.changed for n in reads):
+        changed = [n for n, watch in enumerate(call.watches) if watch is not None and watch.changed]
+        if not reads.isdisjoint(changed):
             raise RuntimeError(MODIFIED.format(name=run.bound.sites[call.index].name))
         run.scope.backward_reaches(run)
         run.reach(call)
         if torch.is_grad_enabled():
             return (None, *_differentiably(ctx, call, menu, given))
         assert call.variant is not None
-        run.check_unchanged(call, call.variant.inputs_read)
+        if changed:
+            run.check_unchanged(call, call.variant.inputs_read)
         if not _torch.backward_keeps_graph():
             call.spent |= reads
             # An output whose own part of the segment is untouched may still get a backward of its own.

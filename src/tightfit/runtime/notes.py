@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from tightfit import _torch
 from tightfit.device.tiers import Tier
@@ -71,6 +71,16 @@ class Notes:
             own = sum(t.nbytes for t in flowing if t.device == self.ledger.device and not _of_a_weight(t))
             self._backward_bytes = max(self._backward_bytes, 1, own + own // 2)
 
+    @property
+    def passing_bytes(self) -> int:
+        """The most that the present stretch has held beyond what it holds now."""
+        return max(0, self._peak_bytes - self.account.nbytes)
+
+    def passed(self, nbytes: int) -> None:
+        """Eager code held this much for a moment, unwatched."""
+        if nbytes:
+            self._peak_bytes = max(self._peak_bytes, self.account.nbytes + nbytes)
+
     def played(self, name: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor], ns: int) -> None:
         """To the rest of the step, a recording is one eager operation."""
         self.end_stretch()
@@ -115,12 +125,12 @@ class Notes:
     def record(self, runs: Sequence[Run], caller_holds: bool, retained: bool = False) -> Record:
         """Without `caller_holds`, it is the best case: the caller keeps nothing that was returned."""
         ours: Counter[int] = Counter()
-        for tensor in {id(tensor): tensor for run in runs for tensor in run.held()}.values():
+        for tensor in {id(tensor): tensor for run in runs for tensor in run.held_in_common()}.values():
             ours[_torch.storage_id(tensor)] += 1
         readers: dict[int, list[tuple[Run, int, int]]] = {}
         for run in runs:
             for slot, cell in enumerate(map(alive, run.roots)):
-                if cell is not None and cell.tensor is not None:
+                if cell is not None and cell.tensor is not None and type(cell.tensor) is not nn.Parameter:
                     readers.setdefault(_torch.storage_id(cell.tensor), []).append((run, slot, cell.born))
         holds, kept, given_up = list(self._flows.values()), set(), set()
         for key, block in list(self.account.blocks.items()):
@@ -154,4 +164,5 @@ def _of_a_weight(tensor: Tensor) -> bool:
 
 
 def _local_bytes(tensor: Tensor) -> int:
-    return sum(part.nbytes for part in _torch.plain_parts(tensor)) or tensor.numel() * tensor.itemsize
+    parts = () if type(tensor) is nn.Parameter and not tensor.is_sparse else _torch.plain_parts(tensor)
+    return sum(part.nbytes for part in parts) or tensor.numel() * tensor.itemsize

@@ -63,29 +63,30 @@ class Run:
                 cells[slot] = self._root(slot, live[slot])
             for slot, output in zip(site.outputs, outputs, strict=True):
                 cells[slot] = self._inner(slot, output, call, cells)
-            call.watches = [cells[slot].watch for slot in (*site.inputs, *site.outputs)]
+            call.watches = [cells[slot].watch for slot in site.inputs + site.outputs]
             live.update(
                 zip(site.outputs, attach(call, outputs, [live[slot] for slot in site.inputs]), strict=True)
             )
             outputs = updates = output = update = ()  # type: ignore[assignment]
-            for slot in (*site.inputs, *site.outputs):
-                if slot in bound.program.outputs and slot in site.outputs:
+            for slot in site.outputs:
+                if slot in bound.program.outputs:
                     self._watches[bound.owners[slot]].follow(live[slot])
-                if slot >= bound.roots and bound.last_reader.get(slot, index) == index:
-                    del cells[slot]
-                    if slot not in bound.program.outputs:
-                        del live[slot]
+            for slot in bound.last_uses[index]:
+                del cells[slot]
+                if slot not in bound.program.outputs:
+                    del live[slot]
             self._after_first_pass(index, keep)
         self._intact = len(bound.sites) if keep else 0
         self.released = {bound.owners[slot]: _torch.storage_id(live[slot]) for slot in bound.program.outputs}
         return {slot: live[slot] for slot in bound.program.outputs}
 
     def _root(self, slot: int, tensor: Tensor) -> Cell:
-        plain = tensor if isinstance(tensor, nn.Parameter) else self.scope.alias(tensor)
+        is_weight = type(tensor) is nn.Parameter or isinstance(tensor, nn.Parameter)  # the first is faster
+        plain = tensor if is_weight else self.scope.alias(tensor)
         cell = Cell(plain, None, Watch(plain), self.first + self.bound.first_reader[slot])
         self.roots.append(weakref.ref(cell))
-        exposed = slot not in self.bound.eager_reads and slot not in self.bound.updated
-        if exposed and not isinstance(tensor, nn.Parameter) and tensor.nbytes <= _COPIED_BYTES:
+        exposed = not (is_weight or slot in self.bound.eager_reads or slot in self.bound.updated)
+        if exposed and tensor.nbytes <= _COPIED_BYTES:
             self.scope.adopt(cell.copy(), cell.born)
         else:
             self.scope.hold(cell)
@@ -178,6 +179,16 @@ class Run:
                 yield cell.tensor
         for call in (ref() for ref in self._calls):
             yield from (call.saved or ()) if call is not None else ()
+
+    def held_in_common(self) -> Iterator[Tensor]:
+        """Those of `held` whose storages the caller's code may have seen, but for weights."""
+        cells = (*self.roots, *(self._cells[slot] for slot in self.bound.common_slots))
+        for cell in map(alive, cells):
+            if cell is not None and cell.tensor is not None and type(cell.tensor) is not nn.Parameter:
+                yield cell.tensor
+        for call in (ref() for ref in self._calls):
+            if call is not None and call.saved and call.variant is not None and call.variant.saved_outputs:
+                yield from call.saved
 
     @property
     def held_bytes(self) -> int:

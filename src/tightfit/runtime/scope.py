@@ -172,6 +172,9 @@ class Scope:
         recount = self.note_read(inputs)
         return self.governor.free_bytes(recount) - self.notes.account.nbytes - self.held_bytes
 
+    def has(self, nbytes: int) -> bool:
+        return nbytes <= self.free_bytes(())
+
     def played(self, bound: Bound, inputs: Sequence[Tensor], outputs: Sequence[Tensor], ns: int) -> None:
         self.notes.played(bound.name, inputs, outputs, ns)
         self.governor.after_playing()

@@ -1,6 +1,8 @@
 """A step as it was seen to go, and the planner's chain for it."""
 
+import bisect
 import itertools
+import operator
 import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -12,6 +14,7 @@ from tightfit.planner.chain import Call, Chain, Group, Option, Schedule
 from tightfit.runtime.bound import Bound
 
 TO_THE_END = 1 << 60  # a stop beyond any call
+_START = operator.attrgetter("start")
 
 
 @dataclass(frozen=True)
@@ -108,8 +111,8 @@ class Script:
 
 def part_of(schedule: Schedule, first: int, bound: Bound) -> list[Group]:
     """One program's groups, numbered as in that program."""
-    inside = (group for group in schedule if first <= group.start < first + len(bound.sites))
-    return [replace(group, start=group.start - first) for group in inside]
+    start, stop = (bisect.bisect_left(schedule, at, key=_START) for at in (first, first + len(bound.sites)))
+    return [Group(g.start - first, g.options, g.span, g.offload) for g in schedule[start:stop]]
 
 
 @dataclass(frozen=True)
