@@ -135,7 +135,8 @@ def plot(results: list[Result], title: str, path: Path) -> None:
     axes.plot(*zip(*ours, strict=True), "o-", color="black", label="tightfit")
     for peer, marker in zip((r for r in results if not r.budget_bytes), "sD^vP*Xph<", strict=False):
         axes.scatter(peer.peak_bytes / MiB, peer.seconds * 1e3, marker=marker, s=60, label=peer.name)
-    axes.set(title=title, xlabel="peak memory, MiB", ylabel="step time, ms", xlim=0, ylim=0)
+    axes.set(title=title, xlabel="peak memory, MiB", ylabel="step time, ms", xlim=0)
+    axes.set_ylim(0, 1.1e3 * max(result.seconds for result in results))
     axes.grid(alpha=0.3)
     figure.legend(loc="outside right center")
     figure.savefig(path, dpi=100)

@@ -121,3 +121,23 @@ def crowded(budget):
 def test_forwards_in_flight_and_eager_code_share_the_budget():
     measured = witnessed(crowded, 48 * MiB)
     assert 24 * MiB < measured <= 49 * MiB
+
+
+def ending(inside):
+    """The last steps of a model, and the loss that its caller computes, take memory of their own."""
+    body = nn.Sequential(*(m for _ in range(4) for m in (nn.Linear(64, 64), nn.GELU())))
+    model = models.Net(lambda net, x: net.body(x).sum() if inside else net.body(x), body=body)
+    x, model = models.random(16384, 64), tightfit.fit(model, "min")
+    for _ in range(3):
+        model.zero_grad()
+        growth = peak_growth(lambda: (model(x) if inside else model(x).square().mean()).backward())
+    return growth + x.nbytes, tightfit.plan_of(model).peak
+
+
+def endings():
+    return [ending(inside) for inside in (True, False)]
+
+
+def test_a_sum_inside_and_a_mean_square_outside_stay_within_the_plan():
+    for measured, predicted in witnessed(endings):
+        assert 0.8 * predicted < measured <= predicted + MiB

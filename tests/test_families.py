@@ -59,6 +59,16 @@ def test_function_without_modules(budget):
     assert (actions(fitted) == {"keep"}) == (budget is None)
 
 
+def test_adapters_do_not_multiply_the_segments():
+    import peft
+
+    model, loss_of = models.llama(use_cache=False)
+    peft.inject_adapter_in_model(peft.LoraConfig(r=2, target_modules="all-linear"), model)
+    loss_of(tightfit.fit(model), 0).backward()
+    names = [segment.name for segment in tightfit.plan_of(model).segments if "layers.1" in segment.name]
+    assert names == ["model.layers.1.self_attn", "model.layers.1.mlp"]
+
+
 def test_inductor_matches_eager():
     torch.manual_seed(0)
     model, loss_of = models.mlp(depth=4)

@@ -23,7 +23,7 @@ print("\\n" + json.dumps(function(*json.loads(sys.argv[3]))))
 
 
 def witnessed(function, *args):
-    paths = os.pathsep.join(str(_ROOT / folder) for folder in ("tests", "tools"))
+    paths = os.pathsep.join(str(_ROOT / folder) for folder in ("src", "tests", "tools"))
     environment = {**os.environ, "MALLOC_MMAP_THRESHOLD_": "65536", "PYTHONPATH": paths}
     command = [
         sys.executable,

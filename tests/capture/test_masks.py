@@ -7,6 +7,7 @@ from torch.nn import functional as F
 from twins import both, twins
 
 import tightfit
+from tightfit.capture import masks
 from tightfit.capture.masks import Kind, classify
 
 LOWER = torch.ones(6, 6, dtype=torch.bool).tril()
@@ -42,6 +43,20 @@ def test_one_graph_follows_the_values_of_its_mask():
     for mask in (LOWER, PADDED, torch.ones_like(LOWER), LOWER):
         both(model, twin, lambda each, mask=mask: each(x, mask.long()).backward())
     assert tightfit.stats_of(model).captures == 1
+
+
+def test_a_mask_that_follows_from_sizes_is_classified_once_for_each(monkeypatch):
+    def forward(net, x):
+        places = torch.arange(x.shape[2])
+        window = (places[:, None] >= places) & (places[:, None] < places + 5)
+        return F.scaled_dot_product_attention(*(layer(x) for layer in net.layers), window).square().sum()
+
+    model, twin = twins(models.Net(forward, depth=3), "min")
+    kinds = []
+    monkeypatch.setattr(masks, "classify", lambda mask: kinds.append(classify(mask)) or kinds[-1])
+    for length in (3, 4, 8, 4, 8):
+        both(model, twin, lambda each, length=length: each(models.random(2, 2, length, 16)).backward())
+    assert kinds == [Kind.CAUSAL, Kind.CAUSAL, Kind.OTHER]
 
 
 def test_a_traced_model_runs_attention_without_a_dense_mask():

@@ -10,7 +10,7 @@ from collections.abc import Collection, Mapping, Sequence
 from tightfit import _torch
 from tightfit.capture.ops import Expr, Op, common_module
 
-_MOST_HEAVY = 8  # in one segment; an attention block has five
+_MOST_HEAVY = 16  # in one segment; an attention block has five, and thirteen with adapters
 _MOST_ACTIVATIONS = 96
 _FEWEST_LIGHT = 8  # operations in a segment that has no heavy one
 

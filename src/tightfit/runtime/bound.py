@@ -46,9 +46,7 @@ class Bound:
         self.first_reader = {
             slot: i for i, site in reversed(list(enumerate(self.sites))) for slot in site.inputs
         }
-        self.last_uses: list[list[int]] = [
-            [] for _ in self.sites
-        ]  # of slots that are not the program's inputs
+        self.last_uses: list[list[int]] = [[] for _ in self.sites]  # of the slots that sites return
         users = {slot: i for i, site in enumerate(self.sites) for slot in site.inputs + site.outputs}
         for slot, index in users.items():
             if slot >= self.roots:
@@ -60,11 +58,8 @@ class Bound:
             self.owners[slot]: i for i, site in enumerate(self.sites) for slot in site.inputs
         }
         self.shared = {self.owners[slot] for slot in program.outputs}
-        self.common_slots = [
-            slot
-            for slot in self.producer
-            if self.owners[slot] < self.roots or self.owners[slot] in self.shared
-        ]
+        common = self.shared.union(range(self.roots))
+        self.common_slots = [slot for slot in self.producer if self.owners[slot] in common]
         # For each site, the families of ours that it is the last to read.
         self.finishes: list[list[int]] = [[] for _ in self.sites]
         for owner, index in self.family_last_reader.items():

@@ -17,9 +17,9 @@ from tightfit.runtime.run import Run
 from tightfit.runtime.script import TO_THE_END, Entry, Hold, Leaf, Record, Stretch, Visit, length
 from tightfit.runtime.spill import Spill
 
-# A cross-entropy outside the fitted call holds this many tensors of its input's size, in forward
-# and backward.
-_LOSS_COPIES = (2, 3)
+# A loss outside the fitted call may hold this many tensors of its input's size, in forward and in
+# backward. A cross-entropy's backward takes three, and a mean square's four.
+_LOSS_COPIES = (3, 4)
 
 
 class Notes:
@@ -35,6 +35,7 @@ class Notes:
             Any, Hold
         ] = {}  # the gradients of tensors that pass between programs and eager code
         self._returned: set[int] = set()
+        self._loss_reads: dict[int, int] = {}  # the bytes of each storage that the caller's loss may save
         self._peak_bytes = self._backward_bytes = 0
 
     def _add(self, entry: Entry) -> None:
@@ -120,6 +121,7 @@ class Notes:
             for tensor in outputs:
                 self._gradient(tensor, self.calls, self.calls)
             forward, backward = (count * max(tensor.nbytes for tensor in outputs) for count in _LOSS_COPIES)
+            self._loss_reads = {_torch.storage_id(tensor): tensor.nbytes for tensor in outputs}
             self._add(Stretch("the caller's loss", self.account.nbytes + forward, backward))
 
     def record(self, runs: Sequence[Run], caller_holds: bool, retained: bool = False) -> Record:
@@ -149,6 +151,9 @@ class Notes:
                 )
                 if simple and ours[key] == 1 and block.parcel is None:
                     given_up.add((run.entry, slot))
+        # By the time that backward reaches us, that loss has let go of them.
+        let_go = sum(nbytes for key, nbytes in self._loss_reads.items() if key not in kept)
+        holds.append(Hold(let_go, max(0, self.calls - 1), TO_THE_END))
         holds += self.spill.holds(retained) if self.spill is not None else ()
         pinned = frozenset(
             (run.entry, owner) for run in runs for owner, key in run.released.items() if key in kept

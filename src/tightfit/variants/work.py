@@ -92,7 +92,7 @@ def scratch_of(target: Any, operands: Sequence[Tensor], returned: Sequence[Tenso
     if not (inputs and results) or name in _WITHOUT_SCRATCH or name.endswith(("_like", "_scatter")):
         return 0
     on_cpu = results[0].device.type == "cpu"
-    if pointwise:
+    if pointwise and not (on_cpu and name.startswith("gelu")):  # oneDNN wants contiguous operands
         # CPU kernels first convert their operands to one type.
         common = (
             torch.promote_types(inputs[0].dtype, results[0].dtype)
