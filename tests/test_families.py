@@ -69,6 +69,13 @@ def test_adapters_do_not_multiply_the_segments():
     assert names == ["model.layers.1.self_attn", "model.layers.1.mlp"]
 
 
+def test_inductor_makes_no_wide_copy_of_an_embeddings_gradient():
+    table = torch.nn.Embedding(4096, 16, padding_idx=3, dtype=torch.bfloat16)
+    model, twin = twins(models.Net(lambda net, ids: net.table(ids).sum(), depth=0, table=table), compile=True)
+    both(model, twin, lambda each: each(models.tokens(vocabulary=9)).backward())
+    assert tightfit.plan_of(model).peak < 2.5 * table.weight.nbytes
+
+
 def test_inductor_matches_eager():
     torch.manual_seed(0)
     model, loss_of = models.mlp(depth=4)

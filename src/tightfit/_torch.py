@@ -10,6 +10,7 @@ import inspect
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -330,6 +331,18 @@ def inductor_compile(module: torch.fx.GraphModule, examples: Sequence[Any], mode
     module.graph.eliminate_dead_code()
     with config.patch(_INDUCTOR_SETTINGS), tracing(TracingContext(mode)), V.set_fake_mode(mode):
         return compile_fx.compile_fx_inner(module, examples, is_inference=True, layout_opt=False)
+
+
+def inductor_cache() -> Path:
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+    return Path(cache_dir())
+
+
+def forget_inductors_loads() -> None:
+    from torch._inductor.utils import clear_caches
+
+    clear_caches()
 
 
 def inductor_orders_draws() -> bool:

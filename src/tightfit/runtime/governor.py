@@ -5,18 +5,16 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from tightfit import _torch
-from tightfit.device import memory
 from tightfit.planner.chain import Group
 from tightfit.planner.plan import BudgetError
 from tightfit.runtime.bound import Bound
 from tightfit.runtime.explain import Verdict, budget_error
-from tightfit.runtime.residents import census
 from tightfit.runtime.room import Room
 from tightfit.runtime.scheduler import Decision, Terms
 from tightfit.runtime.script import Entry, Hold, Leaf, Record, Visit, part_of
+from tightfit.runtime.survey import allocated_bytes, pool_bytes, survey
 
 if TYPE_CHECKING:
-    from tightfit.runtime.recording import Recording
     from tightfit.runtime.scope import Scope
 
 # With no step to go by, a forward keeps everything only while that takes less than this share of the room.
@@ -46,51 +44,15 @@ class Governor:
         """FSDP2 fills these again and again with the same weights."""
         return storage in (self._room or self._measure()).wrapping.covered
 
-    def _rivals(self) -> list["Scope"]:
-        return [scope for scope in self._scope.ledger.scopes() if scope.notes is not self._scope.notes]
-
-    def _allocated_bytes(self) -> int | None:
-        """No allocator sees a dry run."""
-        return memory.allocated_bytes(self._scope.ledger.device) if self._fitted.fake_mode is None else None
-
     def _measure(self) -> Room:
-        scope, ledger, device = self._scope, self._scope.ledger, self._scope.ledger.device
-        rivals = self._rivals()
-        in_flight = [self._fitted, *(rival.fitted for rival in rivals if rival.pending)]
-        weights = {id(weight): weight for fitted in set(in_flight) for weight in fitted.all_weights()}
-        wrapping = self._fitted.wrapping()
-        weights.update((id(weight), weight) for weight in wrapping.weights)
-        for key in wrapping.covered:
-            ledger.forget(key)
-        inputs = [tensor for each in (scope, *rivals) for tensor in each.inputs.values()]
-        named = [fitted.options.optimizer for fitted in in_flight if fitted.options.optimizer is not None]
-        residents = census(device, weights.values(), inputs, named, wrapping.covered.union(ledger.blocks))
-        residents = replace(residents, other=residents.other + wrapping.reserved_bytes)
-        rival_bytes = sum(rival.held_bytes for rival in rivals)
-        pool_bytes = self._pool_bytes()
-        counted = residents.total + rival_bytes + pool_bytes + ledger.block_bytes
-        in_use = self._allocated_bytes()
-        if in_use is not None or any(fitted.options.budget.nbytes is None for fitted in in_flight):
-            counted += scope.held_bytes  # it takes time to count, and nothing else depends on it
-        if in_use is None:
-            in_use = counted
-        else:
-            in_use += sum(recording.idle_bytes for recording in self._recordings())
-            counted -= residents.foreseen
-            # FSDP2's reserve is not in use at every moment, and must last even so.
-            unseen = max(0, in_use - counted) if wrapping.covered else in_use - counted
-            residents = replace(residents, other=residents.other + unseen)
-        budget = min(fitted.options.budget.bytes_on(device, in_use) for fitted in in_flight)
-        loose_bytes = ledger.block_bytes - scope.notes.account.nbytes
-        margin_bytes = self._fitted.margin_bytes(device)
-        self._room = Room(budget, residents, loose_bytes, rival_bytes, pool_bytes, margin_bytes, wrapping)
+        self._room = survey(self._scope)
         if self._first_resident_bytes is None:
-            self._first_resident_bytes = residents.total
+            self._first_resident_bytes = self._room.residents.total
         return self._room
 
     def _evict_a_rival(self) -> bool:
         """The oldest first, since its backward is likely the furthest off."""
-        for rival in self._rivals():
+        for rival in self._scope.rivals():
             held = rival.held_bytes
             if held:
                 rival.evict()
@@ -109,14 +71,8 @@ class Governor:
         return (self._measure() if recount or self._room is None else self._room).free_bytes
 
     def after_playing(self) -> None:
-        if self._room is not None and self._room.pool_bytes != self._pool_bytes():
+        if self._room is not None and self._room.pool_bytes != pool_bytes(self._scope.ledger):
             self._measure()
-
-    def _recordings(self) -> list["Recording"]:
-        return [recording for owner in self._scope.ledger.recordings for recording in owner.kept.values()]
-
-    def _pool_bytes(self) -> int:
-        return sum(recording.nbytes for recording in self._recordings())
 
     def _spill(self, short_of_room: bool) -> None:
         """Once a step has had to, it spills all that it can, whenever a fair amount has come together."""
@@ -134,7 +90,7 @@ class Governor:
 
     def _detained(self) -> bool:
         """Autograd sums a weight's gradients over all forwards before it adds them to `.grad`."""
-        return any(rival.pending and rival.fitted is self._fitted for rival in self._rivals())
+        return any(rival.pending and rival.fitted is self._fitted for rival in self._scope.rivals())
 
     def _judge(
         self,
@@ -280,7 +236,7 @@ class Governor:
     def after_eager_operation(self, recount: bool) -> None:
         scope = self._scope
         room = self._room or self._measure()
-        if recount and self._allocated_bytes() is None:
+        if recount and allocated_bytes(scope) is None:
             room = self._measure()
         # We hear of an operation only when it has run, so keep room for a few more like the largest.
         ahead = 0 if self._expected is not None else 2 * scope.notes.largest_step_bytes
@@ -327,7 +283,7 @@ class Governor:
         passed = scope.ledger.weights_passed()
         waiting = passed.intersection(leaves)
         waiting_bytes = sum(leaves[key].nbytes for key in waiting)
-        if self._allocated_bytes() is not None:
+        if allocated_bytes(scope) is not None:
             waiting_bytes = 0  # the allocator has counted them
         sample = next((leaf.tensor() for leaf in leaves.values()), None)
         detained = self._detained() or (sample is not None and not _torch.will_accumulate(sample))

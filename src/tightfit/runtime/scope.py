@@ -61,6 +61,10 @@ class Scope:
     def pending(self) -> bool:
         return self.passes == 0
 
+    def rivals(self) -> list["Scope"]:
+        """The other forwards in flight on this device, oldest first."""
+        return [scope for scope in self.ledger.scopes() if scope is not self]
+
     def runs(self) -> list[Run]:
         return [run for ref in self._runs if (run := ref()) is not None]
 

@@ -1,4 +1,4 @@
-"""The operators that Inductor is given, where ours fuse better than its own."""
+"""The operators that Inductor is given, where ours take less memory than its own."""
 
 from typing import Any
 
@@ -7,6 +7,7 @@ from torch import Tensor
 
 from tightfit import _torch
 
+aten = torch.ops.aten
 _MEAN = 1
 
 
@@ -30,5 +31,20 @@ def _nll_loss_backward(
     return torch.where(classes == labels.unsqueeze(1), torch.where(counted, slope, 0).unsqueeze(1), 0)
 
 
+@torch.library.custom_op("tightfit::embedding_dense_backward", mutates_args=())
+def _embedding_backward(tangent: Tensor, indices: Tensor, rows: int, padding: int, scaled: bool) -> Tensor:
+    """Eager's kernel. Inductor's own sums a half-precision table in a single-precision copy of it."""
+    return aten.embedding_dense_backward(tangent, indices, rows, padding, scaled)
+
+
+@_embedding_backward.register_fake
+def _(tangent: Tensor, indices: Tensor, rows: int, padding: int, scaled: bool) -> Tensor:
+    return tangent.new_empty(rows, tangent.shape[-1])
+
+
 def for_inductor() -> dict[Any, Any]:
-    return {**_torch.inductor_decompositions(), torch.ops.aten.nll_loss_backward.default: _nll_loss_backward}
+    return {
+        **_torch.inductor_decompositions(),
+        aten.nll_loss_backward.default: _nll_loss_backward,
+        aten.embedding_dense_backward.default: _embedding_backward,
+    }

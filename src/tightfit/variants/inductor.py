@@ -2,8 +2,10 @@
 code holds for.
 """
 
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,6 +22,16 @@ from tightfit.variants.usage import Boxed, Usage
 class _Build:
     holds_for: Callable[[Sequence[int]], bool]
     compiled: Any
+
+
+def _unloadable(error: BaseException | None) -> set[Path]:
+    """The files in Inductor's cache that `error` or its causes failed to import."""
+    names = []
+    while error is not None:
+        names.append(error.path if isinstance(error, ImportError) else None)
+        names.append(error.filename if isinstance(error, SyntaxError) else None)
+        error = error.__cause__ or error.__context__
+    return {path for path in map(Path, filter(None, names)) if path.is_relative_to(_torch.inductor_cache())}
 
 
 class InductorGraph:
@@ -54,6 +66,22 @@ class InductorGraph:
         return [*sizes, *(Spec.of(tensor).empty(values) for tensor in tensors)]
 
     def _build(self, hints: tuple[int, ...]) -> _Build:
+        """Inductor mends a damaged graph in its cache, but not a damaged module that the graph loads."""
+        removed: set[Path] = set()
+        while True:
+            try:
+                return self._compile(hints)
+            except Exception as error:
+                damaged = _unloadable(error) - removed
+                if not damaged:
+                    raise
+            for path in damaged:
+                warnings.warn(f"fit: {path} is damaged, and is compiled again", stacklevel=1)
+                path.unlink(missing_ok=True)
+            removed |= damaged
+            _torch.forget_inductors_loads()
+
+    def _compile(self, hints: tuple[int, ...]) -> _Build:
         """Compiling adds assumptions about sizes, so each build has a shape environment of its own."""
         mode, sizes = _torch.symbolic_sizes(hints)
 
