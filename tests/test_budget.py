@@ -1,5 +1,7 @@
 """The budget holds, and is used, as the outside witness sees it."""
 
+import dataclasses
+
 import models
 import pytest
 import torch
@@ -123,19 +125,33 @@ def test_forwards_in_flight_and_eager_code_share_the_budget():
     assert 24 * MiB < measured <= 49 * MiB
 
 
-def ending(inside):
+@dataclasses.dataclass
+class Result:
+    scores: torch.Tensor
+
+
+ENDINGS = [  # what the model does last, and the loss that its caller takes of that
+    (lambda h: h.sum(), lambda total: total),
+    (lambda h: h, lambda h: h.square().mean()),
+    (lambda h: (h, h[0].sum()), lambda pair: pair[0].square().mean() + pair[1]),
+    (Result, lambda result: result.scores.square().mean()),
+    (lambda h: h.bfloat16(), lambda h: h.float().square().mean()),
+]
+
+
+def ending(last, loss_of):
     """The last steps of a model, and the loss that its caller computes, take memory of their own."""
     body = nn.Sequential(*(m for _ in range(4) for m in (nn.Linear(64, 64), nn.GELU())))
-    model = models.Net(lambda net, x: net.body(x).sum() if inside else net.body(x), body=body)
+    model = models.Net(lambda net, x: last(net.body(x)), body=body)
     x, model = models.random(16384, 64), tightfit.fit(model, "min")
     for _ in range(3):
         model.zero_grad()
-        growth = peak_growth(lambda: (model(x) if inside else model(x).square().mean()).backward())
+        growth = peak_growth(lambda: loss_of(model(x)).backward())
     return growth + x.nbytes, tightfit.plan_of(model).peak
 
 
 def endings():
-    return [ending(inside) for inside in (True, False)]
+    return [ending(*pair) for pair in ENDINGS]
 
 
 def test_a_sum_inside_and_a_mean_square_outside_stay_within_the_plan():

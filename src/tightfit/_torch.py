@@ -37,6 +37,7 @@ __all__ = [
 
 uncaptured = torch._disable_dynamo
 below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
+keeping_dispatch_keys = torch._C._PreserveDispatchKeyGuard
 without_autocast = torch._C._DisableAutocast
 backward_pass_id = torch._C._current_graph_task_id
 backward_keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
@@ -56,6 +57,7 @@ SETTERS = {
     "_sdpa_kernel",
     "_set_grad_enabled",
 }
+FORWARD_MODE = "_enter_dual_level"
 ASSERTIONS = {"_assert", "_assert_async", "_assert_scalar", "_assert_tensor_metadata", "_check"}
 # They update running statistics without saying so in their schemas.
 BATCH_NORMS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"}
@@ -89,6 +91,10 @@ def base_of(tensor: Tensor) -> Tensor:
 
 def forward_hooks(module: torch.nn.Module) -> dict[int, Any]:
     return module._forward_hooks
+
+
+def hook_count(tensor: Tensor) -> int:
+    return len(tensor._backward_hooks or ())
 
 
 def children(module: torch.nn.Module) -> Collection[torch.nn.Module | None]:
@@ -253,6 +259,13 @@ def will_accumulate(leaf: Tensor) -> bool:
         return False
 
 
+def unfolds_on_cpu(shapes: Sequence[Sequence[int]], dtype: torch.dtype, settings: Sequence[Any]) -> bool:
+    """Whether a convolution with this input and weight copies out every patch that it reads."""
+    with without_dispatch_modes():
+        images, weight = (torch.empty((), dtype=dtype, device="cpu").expand(shape) for shape in shapes)
+        return "Mkldnn" not in str(torch._C._select_conv_backend(images, weight, None, *settings))
+
+
 def attention_kernels() -> tuple[bool, ...]:
     return tuple(getattr(torch.backends.cuda, f"{name}_sdp_enabled")() for name in _ATTENTION_KERNELS)
 
@@ -365,7 +378,12 @@ def untouched_by_caller() -> Iterator[None]:
         hooks.append(top)
         pop_saving_hooks()
     try:
-        with without_dispatch_modes(), torch.autograd.set_detect_anomaly(False), without_autocast():
+        with (
+            without_dispatch_modes(),
+            without_autocast(),
+            torch.autograd.set_detect_anomaly(False),
+            torch.autograd.set_multithreading_enabled(False),  # a GPU's backward must stay on this thread
+        ):
             yield
     finally:
         for pack, unpack in reversed(hooks):

@@ -265,7 +265,32 @@ def _assigns_by_index(net, x):
     return whole
 
 
+def _hooks(net, x, late=False):
+    """The hook must get the sum of the gradients from readers before it and after it."""
+    h = net.layers[0](x)
+    early, scale = net.layers[1](h.tanh()), x.abs().mean()
+    (h.t() if late else h).register_hook(lambda gradient: -scale * gradient.clamp(-1e-4, 1e-4))
+    early.register_hook(lambda gradient: gradient.flip(0))
+    return net.through(early + h, 2)
+
+
+def _derivative(transform):
+    def forward(net, x):
+        h = net.layers[0](x)
+        inner = torch.vmap(transform(lambda row: net.layers[1](row).sin().sum()))(h)
+        return net.through(h + inner.reshape(256, -1, 16).sum(1), 2)
+
+    return forward
+
+
 ODD_CODE = {
+    "tensor hooks": _hooks,
+    "a hook on an unread view": lambda net, x: _hooks(net, x, late=True),
+    "func.grad": lambda net, x: net.through(torch.func.grad(lambda h: h.sin().sum())(net.layers[0](x)), 1),
+    "vmap of func.grad": _derivative(torch.func.grad),
+    "jacrev": _derivative(torch.func.jacrev),
+    "hessian": _derivative(torch.func.hessian),
+    "jacfwd": _derivative(torch.func.jacfwd),
     "custom function": lambda net, x: net.through(_Reverse.apply(net.through(x, 0, 2)), 2),
     "torch's checkpoint": lambda net, x: torch.utils.checkpoint.checkpoint(
         lambda h: F.dropout(net.through(h, 1)), net.layers[0](x), use_reentrant=False
@@ -287,6 +312,14 @@ ODD_CODE = {
 @pytest.mark.parametrize("name", ODD_CODE)
 def test_odd_code_matches_eager(name):
     assert_trains_alike(Net(ODD_CODE[name]))
+
+
+def test_numpy_draws_from_its_own_generator():
+    def step(model):
+        numpy.random.seed(0)
+        model(rows()).sum().backward()
+
+    both(*twins(Net(lambda net, x: net.through(x * torch.from_numpy(numpy.random.rand(16)).float()))), step)
 
 
 def test_sparse_gradients_stay_sparse():

@@ -48,10 +48,13 @@ def _loss_arguments(op: Op) -> dict[str, Any]:
 
 
 def _is_projection(op: Op) -> bool:
-    if op.name not in ("linear", "matmul") or op.kwargs or len(set(op.reads)) != len(op.reads):
+    if op.name not in ("linear", "matmul") or op.kwargs or not 1 < len(set(op.reads)) == len(op.reads):
         return False
     specs = [read.spec for read in op.reads]
-    return None not in specs and len(specs[0].shape) > 1 and len(specs[1].shape) == 2  # type: ignore[union-attr]
+    if None in specs:
+        return False
+    features, weight, *bias = (spec.shape for spec in specs if spec is not None)
+    return len(features) > 1 and len(weight) == 2 and bias in ([], [weight[:1]])
 
 
 def _selects_rows(op: Op) -> bool:

@@ -154,9 +154,12 @@ def call(target: Any, args: Any, kwargs: Any) -> Any:
 
 
 def without_dead(ops: list[Op], outputs: Any) -> tuple[Op, ...]:
-    """Unread random draws stay, so that the generator advances as it does in eager."""
+    """Unread random draws stay, so that the generator advances as it does in eager.
+
+    So does what only eager PyTorch can run, whose effects we cannot see.
+    """
     live = set(found_in(outputs, Op))
     for op in reversed(ops):
-        if op in live or op.writes or op.random or op.effect or op.asserts:
+        if op in live or op.writes or op.random or op.effect or op.asserts or op.foreign:
             live.update([op, *op.reads])
     return tuple(op for op in ops if op in live)

@@ -1,21 +1,44 @@
-"""`outputs=`: drops the fields that the caller does not read.
-
-Dynamo traces this, so they never leave the graph.
-"""
+"""Reads what a forward returns, and applies `outputs=` to it."""
 
 import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from torch import Tensor
+
+from tightfit import _torch
+
+
+def fields_of(result: Any) -> dict[str, Any] | None:
+    if dataclasses.is_dataclass(result):
+        return {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
+    if isinstance(result, Mapping):
+        return dict(result)
+    if isinstance(result, tuple) and hasattr(result, "_fields"):
+        return dict(zip(result._fields, result, strict=True))
+    return None
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    """In containers and in dataclasses."""
+    found = []
+    for leaf in _torch.tree_leaves(value):
+        if isinstance(leaf, Tensor):
+            found.append(leaf)
+        elif dataclasses.is_dataclass(type(leaf)):
+            found += tensors_in([getattr(leaf, field.name, None) for field in dataclasses.fields(leaf)])
+    return found
+
+
+def has_its_loss(result: Any) -> bool:
+    loss = (fields_of(result) or {}).get("loss")
+    return isinstance(loss, Tensor) and loss.requires_grad and loss.numel() == 1
+
 
 def selected(result: Any, names: tuple[str, ...]) -> Any:
-    if dataclasses.is_dataclass(result):
-        fields = {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
-    elif isinstance(result, Mapping):
-        fields = dict(result)
-    elif isinstance(result, tuple) and hasattr(result, "_fields"):
-        fields = dict(zip(result._fields, result, strict=True))
-    else:
+    """Dynamo traces this, so the fields that the caller does not read never leave the graph."""
+    fields = fields_of(result)
+    if fields is None:
         raise TypeError(
             f"fit: outputs names fields, but forward returned a {type(result).__name__}, which has none"
         )

@@ -56,6 +56,8 @@ def read(module: fx.GraphModule, examples: Sequence[Any]) -> Graph:
     fakes = [value for value in _torch.tree_leaves(values) if isinstance(value, _torch.FakeTensor)]
     if not fakes:
         raise Unreadable("it has no plain tensors")
+    if any(_torch.operator_name(node.target) == _torch.FORWARD_MODE for node in module.graph.nodes):
+        raise Unreadable("it takes forward-mode derivatives")
     symbolic = any(isinstance(node.meta.get("example_value"), _SYMBOLIC) for node in placeholders)
     dispatcher = _torch.python_dispatcher() if symbolic else contextlib.nullcontext()
     reader = _Reader(module)
@@ -103,6 +105,10 @@ def _tensors(value: Any) -> list[Tensor]:
 
 def _storages(value: Any) -> frozenset[int]:
     return frozenset(_torch.storage_id(t) for t in _tensors(value) if _torch.has_plain_storage(t))
+
+
+def _hooks_on(value: Any) -> int:
+    return sum(map(_torch.hook_count, _tensors(value)))
 
 
 class _Reader:
@@ -228,13 +234,18 @@ class _Reader:
         op = Op(node.target, Mode.current(), self.named(node.args), dict(self.named(node.kwargs)))
         op.module, op.where = _module_path(node), source_line(node)
         op.asserts = name in _torch.ASSERTIONS or node.target is mark
+        hooks = _hooks_on((args, kwargs))
         if isinstance(node.target, _torch.HigherOrderOperator):
             # Many of them cannot run under a dispatch mode. Dynamo has checked that they change no input.
             value, op.heavy, op.random = call(node.target, args, kwargs), 2, True
         else:
             with _Watcher(op):
                 value = call(node.target, args, kwargs)
+        hooked = _hooks_on((args, kwargs)) != hooks
+        op.asserts |= hooked
         self.record(node, op, value)
+        if hooked:
+            op.foreign = "autograd must see a tensor's hook itself"
 
     def record(self, node: fx.Node, op: Op, value: Any) -> None:
         numbers = _torch.tree_leaves(tuple(value) if isinstance(value, torch.Size) else value)

@@ -1,6 +1,7 @@
 """Records work on a GPU as CUDA graphs that share one pool of memory."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
@@ -9,11 +10,16 @@ import torch
 T = TypeVar("T")
 
 
+@functools.cache
+def _stream_on(device: torch.device) -> torch.cuda.Stream:
+    """A backward runs on the stream of its forward, and cuBLAS keeps a workspace for each stream."""
+    return torch.cuda.Stream(device)
+
+
 class Recorder:
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        # A backward runs on the stream of its forward, so everything is recorded on one.
-        self._stream = torch.cuda.Stream(device)
+        self._stream = _stream_on(device)
         self._pool = torch.cuda.graph_pool_handle()
 
     @staticmethod

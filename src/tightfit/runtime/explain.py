@@ -49,7 +49,8 @@ class Verdict:
             "other forwards in flight": room.rival_bytes,
             "CUDA graphs": room.pool_bytes,
             "outputs of earlier steps": room.loose_bytes,
-            "inputs and other": room.residents.other + room.margin_bytes,
+            "inputs and other": room.residents.other,
+            "a margin for the allocator": room.margin_bytes,
         }
 
     def plan(self) -> Plan:

@@ -35,6 +35,7 @@ from tightfit.variants.library import Library
 _scope: contextvars.ContextVar[Scope | None] = contextvars.ContextVar("tightfit_scope", default=None)
 _RECAPTURES = 64  # of one function
 _MOST_REGIONS = 200
+_MOST_LEARNT = 0.1  # of a step, so that one spike cannot take the budget for ever
 _UNEXPLAINED = "Dynamo did not capture this code"
 
 
@@ -88,6 +89,7 @@ class Fitted:
         self._tiers: dict[torch.device, Tier | None] = {}
         self._dynamo: _torch.Dynamo | None = None
         self._learnt_margin_bytes = 0
+        self._built_by_last_step = self._built()
         self._entrances = Entrances()
         self._modules: list[nn.Module] = []
         self._ddp: weakref.ref[nn.parallel.DistributedDataParallel] | None = None
@@ -107,6 +109,7 @@ class Fitted:
             optimize_ddp=False,  # segments already let communication overlap backward
             suppress_errors=True,  # it logs them, and the code runs eagerly and is listed
             specialize_float=True,
+            trace_numpy=False,  # or NumPy's draws would come from torch's generator
             allow_unspec_int_on_nn_module=True,
             capture_scalar_outputs=False,
             capture_dynamic_output_shape_ops=False,
@@ -176,7 +179,10 @@ class Fitted:
             with Tracker(scope):
                 result = self._captured(args, kwargs)
             if self._built() != built:
-                gc.collect()  # tracing leaves cycles that hold this step's frames, and so its tensors
+                # Tracing leaves cycles that hold this step's frames, and so its tensors. After a failed
+                # trace they can hold a guard too, which switches autograd off as it dies.
+                with _torch.keeping_dispatch_keys():
+                    gc.collect()
             if self.options.cuda_graphs:
                 Recorder.check(self.device)  # only now is a function's device known
             scope.finish(result)
@@ -216,10 +222,16 @@ class Fitted:
             _torch.after_backward(functools.partial(self._learn, verdict, before))
 
     def _learn(self, verdict: Verdict, before: int) -> None:
-        """The allocator's high-water mark is the user's to reset, so it tells only of a new record."""
-        after = memory.high_water_bytes(self.device) or 0
-        if after > before:
-            self._learnt_margin_bytes += max(0, after - verdict.total(verdict.decision.outcome.peak_bytes))
+        """The allocator's high-water mark is the user's to reset, so it tells only of a new record.
+
+        Compiling and the first sight of a shape try out kernels, which later steps do not repeat.
+        """
+        after, built = memory.high_water_bytes(self.device) or 0, self._built()
+        if after > before and built == self._built_by_last_step:
+            planned = verdict.total(verdict.decision.outcome.peak_bytes)
+            margin = min(self._learnt_margin_bytes + after - planned, int(_MOST_LEARNT * planned))
+            self._learnt_margin_bytes = max(self._learnt_margin_bytes, margin)
+        self._built_by_last_step = built
 
     def remedies(self, verdict: Verdict | None) -> list[str]:
         remedies = []

@@ -229,7 +229,8 @@ class Governor:
             "forward so far": own_bytes,
             "other forwards in flight": room.rival_bytes,
             "outputs of earlier steps": room.loose_bytes,
-            "inputs and other": room.residents.other + room.margin_bytes,
+            "inputs and other": room.residents.other,
+            "a margin for the allocator": room.margin_bytes,
         }
         return budget_error(room, sum(parts.values()), parts, self._fitted.remedies(None), partial=True)
 

@@ -18,7 +18,7 @@ from tightfit.runtime.script import TO_THE_END, Entry, Hold, Leaf, Record, Stret
 from tightfit.runtime.spill import Spill
 
 # A loss outside the fitted call may hold this many tensors of its input's size, in forward and in
-# backward. A cross-entropy's backward takes three, and a mean square's four.
+# backward, in at least fp32. A cross-entropy's backward takes three, and a mean square's four.
 _LOSS_COPIES = (3, 4)
 
 
@@ -113,14 +113,15 @@ class Notes:
             self.spill.program_begins(self.calls)
         self._add(Visit(bound, self.account.nbytes))
 
-    def returned(self, tensors: Sequence[Tensor]) -> None:
+    def returned(self, tensors: Sequence[Tensor], with_loss: bool) -> None:
         self.end_stretch()
         self._returned = {_torch.storage_id(tensor) for tensor in tensors}
-        outputs = [tensor for tensor in tensors if tensor.requires_grad]
-        if outputs and all(tensor.numel() > 1 for tensor in outputs):
+        outputs = [tensor for tensor in tensors if tensor.requires_grad and tensor.numel() > 1]
+        if outputs and not with_loss:
             for tensor in outputs:
                 self._gradient(tensor, self.calls, self.calls)
-            forward, backward = (count * max(tensor.nbytes for tensor in outputs) for count in _LOSS_COPIES)
+            largest = max(tensor.numel() * max(4, tensor.itemsize) for tensor in outputs)
+            forward, backward = (count * largest for count in _LOSS_COPIES)
             self._loss_reads = {_torch.storage_id(tensor): tensor.nbytes for tensor in outputs}
             self._add(Stretch("the caller's loss", self.account.nbytes + forward, backward))
 

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from tightfit import _torch
+from tightfit.capture.outputs import has_its_loss, tensors_in
 from tightfit.device import memory
 from tightfit.planner.chain import Group
 from tightfit.planner.plan import BudgetError
@@ -184,10 +185,8 @@ class Scope:
         self.governor.after_playing()
 
     def finish(self, result: Any) -> None:
-        tensors = [
-            t for t in _torch.tree_leaves(result) if isinstance(t, Tensor) and _torch.has_plain_storage(t)
-        ]
-        self.notes.returned(tensors)
+        tensors = list(filter(_torch.has_plain_storage, tensors_in(result)))
+        self.notes.returned(tensors, has_its_loss(result))
         self.governor.after_forward()
         if self.notes.eager_gradients:
             # Backward may begin in eager code, or never reach a node of ours.

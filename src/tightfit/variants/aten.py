@@ -12,9 +12,9 @@ from tightfit import _torch
 from tightfit.capture.ops import Expr, Spec
 from tightfit.variants.draws import bernoulli_like
 from tightfit.variants.nodes import is_pointwise, storages, tensors
+from tightfit.variants.scratch import scratch_of_node
 from tightfit.variants.sizes import Sizer
 from tightfit.variants.usage import Boxed, Usage
-from tightfit.variants.work import scratch_of_node
 
 aten = torch.ops.aten
 _IN_PLACE = {bernoulli_like: aten.bernoulli_.float, aten.copy.default: aten.copy_.default}

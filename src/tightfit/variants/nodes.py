@@ -9,6 +9,8 @@ from torch import Tensor, fx
 from tightfit import _torch
 from tightfit.capture.ops import Expr, expression_of
 
+PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1, "_grouped_mm": 0}  # where the left matrix is
+
 
 def tensors(node: fx.Node) -> list[Tensor]:
     value = node.meta.get("val")
@@ -82,3 +84,7 @@ def ancestors(nodes: Iterable[fx.Node], stop_at: Container[fx.Node] = ()) -> set
             if node not in stop_at:
                 waiting += node.all_input_nodes
     return found
+
+
+def operands(node: fx.Node) -> list[Tensor]:
+    return [tensor for read in node.all_input_nodes for tensor in tensors(read)]

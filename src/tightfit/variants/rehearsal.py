@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from tightfit import _torch
+from tightfit.variants.scratch import scratch_of
 from tightfit.variants.usage import Usage
-from tightfit.variants.work import scratch_of
 
 
 class _Recorder(_torch.TorchDispatchMode):
@@ -28,13 +28,15 @@ class _Recorder(_torch.TorchDispatchMode):
         self.made_bytes.append(sum(self.live.values()) + scratch_bytes)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten._local_scalar_dense.default:
+            return 0  # a number from the host, on its way to a Triton kernel
         result = func(*args, **(kwargs or {}))
         read, made = (
             [t for t in _torch.tree_leaves(part) if isinstance(t, Tensor)] for part in (args, result)
         )
         for storage in (tensor.untyped_storage() for tensor in made):
             self.live.setdefault(storage, storage.nbytes())
-        self.step(0 if func.is_view else scratch_of(func, read, made, torch.Tag.pointwise in func.tags))
+        self.step(0 if func.is_view else scratch_of(func, args, read, made, torch.Tag.pointwise in func.tags))
         return result
 
 

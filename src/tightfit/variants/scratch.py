@@ -1,0 +1,109 @@
+"""Estimates the bytes that a kernel holds for itself while it runs. They err on the high side."""
+
+import math
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from tightfit import _torch
+from tightfit.capture.ops import Expr, Spec
+from tightfit.variants.nodes import PRODUCTS, is_part, is_pointwise, is_view, operands, tensors
+
+# They read their inputs through strides, or not at all.
+_READ_IN_PLACE = re.compile(
+    r"cat|stack|clone|copy_?|_to_copy|amax|amin|index|embedding|gather|flip|new_.*|.*_(like|scatter)"
+    r"|(slice|select)_backward|constant_pad_nd|(bernoulli|normal|uniform|fill|zero)_?|inductor_.*|_unsafe_view"
+)
+_ACCUMULATE = {"sum", "mean", "cumsum"}
+# They copy only the inputs that are not contiguous.
+_WANT_CONTIGUOUS = re.compile(
+    r"_(log_)?softmax.*|nll_loss.*|.*(layer|batch|group|rms)_norm.*|.*pool.*|.*_pad\dd.*|gelu.*|glu.*"
+    r"|native_dropout.*|upsample.*|pixel_.*|im2col|col2im|embedding_dense_backward|_?(unsafe_)?index.*"
+    r"|scatter.*|(arg)?(max|min)|all|any|var(_mean)?|std|linalg_vector_norm|sort|topk|tri[lu]|repeat"
+    r"|_prelu.*|log_sigmoid.*|grid_sampler.*|(mse|huber|smooth_l1)_loss_backward"
+)
+_SORT_ON_A_GPU = {"sort", "topk", "cumsum", "index_put", "embedding_dense_backward"}
+_CHANNEL_BLOCK = 16  # oneDNN pads channels to a multiple of this, except for an image's three
+
+
+def scratch_of_node(node: fx.Node) -> Expr:
+    if "scratch" not in node.meta:
+        node.meta["scratch"] = 0
+        if node.op == "call_function" and not (is_view(node) or is_part(node)):
+            args: Any = fx.node.map_arg(node.args, lambda read: read.meta.get("val"))
+            node.meta["scratch"] = scratch_of(
+                node.target, args, operands(node), tensors(node), is_pointwise(node)
+            )
+    return node.meta["scratch"]
+
+
+def scratch_of(
+    target: Any, args: Sequence[Any], read: Sequence[Tensor], returned: Sequence[Tensor], pointwise: bool
+) -> Expr:
+    name = _torch.operator_name(target)
+    inputs, results = [Spec.of(t) for t in read], [Spec.of(t) for t in returned]
+    if not (inputs and results) or _READ_IN_PLACE.fullmatch(name):
+        return 0
+    on_cpu = results[0].device.type == "cpu"
+    if pointwise and not (on_cpu and name.startswith("gelu")):  # oneDNN wants contiguous operands
+        return _converted(name, inputs, results[0]) if on_cpu else 0
+    if name in ("convolution", "convolution_backward") and on_cpu:
+        return _convolution_on_cpu(args, returned, backward=name != "convolution")
+    if "convolution" in name or "rnn" in name:
+        # Kernels copy everything into a layout of their own, or ask for a workspace of about that size.
+        return sum(spec.nbytes for spec in (*inputs, *results))
+    if name in PRODUCTS:
+        copied = sum(spec.nbytes for spec in inputs if len(spec.shape) > 1 and 1 not in spec.stride[-2:])
+        widened = on_cpu and results[0].dtype.itemsize == 2
+        return copied + (2 * results[0].nbytes if widened else 0)
+    if "attention" in name:
+        return (1 if on_cpu else 3) * inputs[0].nbytes if "backward" in name else 0
+    if name in _SORT_ON_A_GPU and not on_cpu:
+        return 3 * inputs[0].nbytes
+    if name in _ACCUMULATE:
+        source, result = inputs[0], results[0]
+        widened = on_cpu and name == "mean" and source.dtype.itemsize == 2
+        converted = widened or source.dtype != result.dtype
+        return math.prod(source.shape) * max(4, result.dtype.itemsize) if converted else 0
+    copied = sum(spec.nbytes for spec in inputs if not spec.is_row_major)
+    if name == "_safe_softmax":
+        return copied + math.prod(inputs[0].shape)  # a mask of the scores that are -inf
+    if _WANT_CONTIGUOUS.fullmatch(name):
+        return copied
+    # Most other kernels, such as losses, are a few element-wise steps on whole tensors.
+    largest = max(read, key=lambda tensor: math.prod(map(_torch.hint, tensor.shape)) * tensor.itemsize)
+    return copied + 2 * Spec.of(largest).nbytes
+
+
+def _converted(name: str, inputs: Sequence[Spec], result: Spec) -> Expr:
+    """Element-wise CPU kernels first convert their operands to one type."""
+    if "masked" in name:
+        return 0
+    common = result.dtype if "where" in name else torch.promote_types(inputs[0].dtype, result.dtype)
+    converted = [spec for spec in inputs if spec.dtype != common]
+    return sum(math.prod(spec.shape) * common.itemsize for spec in converted[name == "where" :])
+
+
+def _blocked_bytes(spec: Spec) -> Expr:
+    batch, channels, *space = spec.shape
+    return math.prod((batch, channels + -channels % _CHANNEL_BLOCK, *space)) * spec.dtype.itemsize
+
+
+def _convolution_on_cpu(args: Sequence[Any], returned: Sequence[Tensor], backward: bool) -> Expr:
+    given, settings = (args[1:3], args[4:10]) if backward else (args[:2], args[3:9])
+    source, weight, result = map(Spec.of, (*given, args[0] if backward else returned[0]))
+    transposed = settings[3]
+    shapes = [list(map(_torch.hint, tensor.shape)) for tensor in given]
+    hinted = _torch.tree_map_only(torch.SymInt, _torch.hint, list(settings))
+    if _torch.unfolds_on_cpu(shapes, source.dtype, hinted):
+        batch, _, *space = (source if transposed else result).shape
+        patches = math.prod((batch, *space, *weight.shape[1:])) * source.dtype.itemsize
+        return patches + source.nbytes + result.nbytes
+    plain = shapes[0][1] <= 3 and not (transposed or (backward and args[10][0]))
+    copies = (source.nbytes if plain else _blocked_bytes(source)) + _blocked_bytes(result) * (1 + transposed)
+    if backward and not result.is_row_major:  # it is made contiguous first
+        copies += result.nbytes
+    return copies + weight.nbytes * (1 + backward)

@@ -1,0 +1,60 @@
+"""No kernel takes more for itself than is set aside for it."""
+
+import gc
+
+import torch
+from peak import peak_growth
+from torch import nn
+from torch.nn import functional as F
+from witness import MiB, witnessed
+
+from tightfit import _torch
+from tightfit.variants.scratch import scratch_of
+
+
+def tensors(values):
+    return [value for value in _torch.tree_leaves(values) if isinstance(value, torch.Tensor)]
+
+
+class Weigher(_torch.TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.rows = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        if not func.is_view and not _torch.schema(func).is_mutable:
+            growth = peak_growth(lambda: func(*args, **(kwargs or {})))
+            estimate = scratch_of(
+                func, args, tensors(args), tensors(result), torch.Tag.pointwise in func.tags
+            )
+            self.rows.append((str(func), growth - sum(t.nbytes for t in tensors(result)), estimate))
+        return result
+
+
+def weighed():
+    gc.freeze()  # the witness collects garbage before each operator
+    cases = [
+        (lambda x: F.binary_cross_entropy_with_logits(x, x.detach()), (1024, 1024)),
+        (lambda x: F.mse_loss(x, x.flip(0)), (1024, 1024)),
+        (lambda x: x.logsumexp(1).max(), (1024, 1024)),
+        (lambda x: x.bfloat16().mean(), (1024, 1024)),
+        (lambda x: x.roll((1, 1), (0, 1)).t().softmax(1), (1024, 1024)),
+        (lambda x: F.scaled_dot_product_attention(x, x, x, dropout_p=0.1), (2, 4, 512, 64)),
+        (nn.Conv1d(4, 4, 5), (8, 4, 20000)),
+        (nn.Conv2d(3, 3, 3), (4, 3, 224, 224)),
+        (nn.Conv2d(64, 64, 3), (4, 64, 64, 64)),
+        (nn.Conv3d(8, 8, 3), (1, 8, 32, 32, 32)),
+        (nn.ConvTranspose2d(64, 32, 4, 2), (4, 64, 64, 64)),
+        (lambda x: nn.Conv2d(16, 16, 3).double()(x.double()), (4, 16, 64, 64)),
+    ]
+    with Weigher() as weigher:
+        for function, shape in cases:
+            function(torch.rand(shape, requires_grad=True)).sum().backward()
+    return weigher.rows
+
+
+def test_the_estimates_err_on_the_high_side():
+    rows = witnessed(weighed)
+    assert sum(measured > 3 * MiB for _, measured, _ in rows) >= 12
+    assert [row for row in rows if row[1] > row[2] + MiB] == []
