@@ -28,7 +28,7 @@ def like(model):
 
 
 def language_loss(model, seed):
-    ids = tokens(seed=seed).to(like(model).device)
+    ids = tokens(4, 24, seed=seed).to(like(model).device)
     mask = torch.ones_like(ids)
     mask[0, 9:] = seed % 2  # every other batch is padded
     return model(input_ids=ids, attention_mask=mask, labels=ids).loss

@@ -407,6 +407,15 @@ class Dynamo:
             self._compiled = torch.compile(function, backend=backend, **options)
         self.breaks: list[tuple[str, Sequence[Any]]] = []  # the reason, and the user's stack
 
+    def generalise(self, leading_size: int) -> None:
+        """In later captures, a first dimension that has had this size is symbolic."""
+        from torch._dynamo import pgo
+
+        for state in (self._sizes_seen or {}).values():
+            for seen in state.automatic_dynamic.values():
+                if isinstance(seen.size, tuple) and seen.size[:1] == (leading_size,):
+                    seen.size = (pgo.auto_dynamic, *seen.size[1:])
+
     def __call__(self, *args: Any) -> Any:
         from torch._dynamo import pgo, utils
 

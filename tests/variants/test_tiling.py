@@ -174,3 +174,9 @@ def test_outputs_lets_a_stock_model_tile(family):
     assert is_tiled(fitted)
     assert not tightfit.stats_of(fitted).eager_regions
     assert fitted.eval()(input_ids=models.tokens()).logits is not None
+
+
+def test_a_bias_for_each_row_is_not_a_head(forced):
+    bias = random(333, CLASSES)
+    model, twin = twins(headed(lambda net, h: flat_loss(F.linear(h.view(-1, 16), net.head.weight, bias))))
+    both(model, twin, train)

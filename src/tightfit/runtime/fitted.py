@@ -90,6 +90,8 @@ class Fitted:
         self._dynamo: _torch.Dynamo | None = None
         self._learnt_margin_bytes = 0
         self._built_by_last_step = self._built()
+        self._first_shape: torch.Size | None = None
+        self._sizes_have_changed = False
         self._entrances = Entrances()
         self._modules: list[nn.Module] = []
         self._ddp: weakref.ref[nn.parallel.DistributedDataParallel] | None = None
@@ -149,6 +151,7 @@ class Fitted:
     def _captured(self, args: Any, kwargs: Any) -> Any:
         outputs = self.options.outputs if self.module is None or self.module.training else None
         self._dynamo = dynamo = self._dynamo or self._capture()
+        self._notice_new_sizes(dynamo, args, kwargs)
         try:
             with left_to_the_planner(self._modules, outputs, kwargs), self._entrances.opened(self._modules):
                 return dynamo(self._forward, outputs, args, kwargs)
@@ -157,6 +160,16 @@ class Fitted:
                 reason, stack = dynamo.breaks.pop(0)
                 where = f"{stack[-1].filename}:{stack[-1].lineno}" if stack else "an unknown line"
                 self.note_region(where, f"graph break: {reason.strip().partition(chr(10))[0]}")
+
+    def _notice_new_sizes(self, dynamo: _torch.Dynamo, args: Any, kwargs: Any) -> None:
+        """Where lengths change, an epoch's last batch is smaller too. One recapture can serve both."""
+        if self._sizes_have_changed:
+            return
+        shape = next((tensor.shape for tensor in _tensors_in(args, kwargs) if tensor.dim()), None)
+        self._first_shape = first = self._first_shape or shape
+        if first and shape and first != shape:
+            dynamo.generalise(first[0])
+            self._sizes_have_changed = True
 
     def find_device(self, args: Any, kwargs: Any) -> torch.device:
         if self.module is not None:

@@ -15,7 +15,7 @@ from tightfit.variants.nodes import PRODUCTS, is_part, is_pointwise, is_view, op
 # They read their inputs through strides, or not at all.
 _READ_IN_PLACE = re.compile(
     r"cat|stack|clone|copy_?|_to_copy|amax|amin|index|embedding|gather|flip|new_.*|.*_(like|scatter)"
-    r"|(slice|select)_backward|constant_pad_nd|(bernoulli|normal|uniform|fill|zero)_?|inductor_.*|_unsafe_view"
+    r"|(slice|select)_backward|constant_pad_nd|(bernoulli|normal|uniform|fill|zero)_?|inductor_.*|lift_fresh_copy|_unsafe_view"
 )
 _ACCUMULATE = {"sum", "mean", "cumsum"}
 # They copy only the inputs that are not contiguous.
