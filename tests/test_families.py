@@ -52,10 +52,11 @@ def test_function_without_modules(budget):
     fitted = tightfit.fit(chain, budget)
     weights = [models.random(16, 16, seed=seed).div(8).requires_grad_() for seed in range(6)]
     for seed in range(2):
-        x = models.random(256, 16, seed=seed).requires_grad_()
+        x = models.random(256, 16, seed=seed)
         ours, theirs = (torch.autograd.grad(f(x, weights), weights) for f in (fitted, chain))
         torch.testing.assert_close(ours, theirs)
-    assert len(tightfit.plan_of(fitted).segments) == 6
+    # The first layer's residual is the caller's tensor, so a cut inside that layer is free too.
+    assert len(tightfit.plan_of(fitted).segments) == 6 + 1
     assert (actions(fitted) == {"keep"}) == (budget is None)
 
 
