@@ -259,6 +259,10 @@ def will_accumulate(leaf: Tensor) -> bool:
         return False
 
 
+def onednn_linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(rows, weight, bias, "none", [], "")
+
+
 def unfolds_on_cpu(shapes: Sequence[Sequence[int]], dtype: torch.dtype, settings: Sequence[Any]) -> bool:
     """Whether a convolution with this input and weight copies out every patch that it reads."""
     with without_dispatch_modes():

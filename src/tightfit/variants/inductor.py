@@ -14,6 +14,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from tightfit import _torch
 from tightfit.capture.ops import Expr, Spec, with_strides
+from tightfit.variants.products import with_faster_products
 from tightfit.variants.rehearsal import rehearse
 from tightfit.variants.usage import Boxed, Usage
 
@@ -98,7 +99,8 @@ class InductorGraph:
         with _torch.untouched_by_caller(), torch.no_grad():
             with mode, _torch.python_dispatcher():
                 examples, pure = self._examples(sizes), _torch.functionalised(run)
-                module = make_fx(lambda *used: pure(*used), _torch.inductor_decompositions())(*examples)
+                table = with_faster_products(_torch.inductor_decompositions())
+                module = make_fx(lambda *used: pure(*used), table)(*examples)
             compiled = _torch.inductor_compile(module, examples, mode)
         self._builds.append(_Build(_torch.assumptions(mode, sizes), compiled))
         return self._builds[-1]

@@ -55,6 +55,8 @@ def scratch_of(
     if "convolution" in name or "rnn" in name:
         # Kernels copy everything into a layout of their own, or ask for a workspace of about that size.
         return sum(spec.nbytes for spec in (*inputs, *results))
+    if name == "product":  # oneDNN packs the right matrix
+        return inputs[1].nbytes
     if name in PRODUCTS:
         copied = sum(spec.nbytes for spec in inputs if len(spec.shape) > 1 and 1 not in spec.stride[-2:])
         widened = on_cpu and results[0].dtype.itemsize == 2
