@@ -291,6 +291,17 @@ def evaluate(expression: Any, values: Mapping[Any, Any]) -> Any:
     return sympy_interp(PythonReferenceAnalysis, dict(values), expression)
 
 
+@functools.lru_cache(maxsize=8192)
+def evaluator(expression: Any) -> Callable[[Mapping[str, int]], int]:
+    """Many times faster than `evaluate`, for whole numbers by their symbols' names."""
+    from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
+    from torch.utils._sympy.printers import PythonPrinter
+
+    return functools.partial(
+        eval, compile(PythonPrinter().doprint(expression), "<size>", "eval"), SYMPY_INTERP
+    )
+
+
 def hint(size: Any) -> int:
     return size if isinstance(size, int) else size.node.hint
 

@@ -204,7 +204,9 @@ class Bound:
                 option = variant.option(freed)
                 extra = {self.owners[site.outputs[position]] for position in variant.saved_outputs}
                 unvalued = sum(self.nbytes[slot] for slot in extra.intersection(owned) - values.keys())
-                options.append(replace(option, saved_bytes=option.saved_bytes + unvalued))
+                options.append(
+                    replace(option, saved_bytes=option.saved_bytes + unvalued) if unvalued else option
+                )
             replayable = self._replayable(index)
             base = max(first_pass, again)
             calls.append(

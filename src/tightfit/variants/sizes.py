@@ -10,12 +10,13 @@ class Sizer:
     """A graph has many nodes but few distinct expressions, so it remembers each."""
 
     def __init__(self, symbols: Sequence[Expr], sizes: Sequence[int]) -> None:
-        self._values = dict(zip(symbols, sizes, strict=True))
+        self._values = {symbol.name: size for symbol, size in zip(symbols, sizes, strict=True)}
         self._known: dict[Expr, int] = {}
 
     def __call__(self, expression: Expr) -> int:
         if type(expression) is int:
             return expression
-        if expression not in self._known:
-            self._known[expression] = int(_torch.evaluate(expression, self._values))
-        return self._known[expression]
+        size = self._known.get(expression)
+        if size is None:
+            size = self._known[expression] = int(_torch.evaluator(expression)(self._values))
+        return size

@@ -1,5 +1,6 @@
 """One way to run a segment, and what it costs."""
 
+from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
 from typing import Protocol
@@ -58,6 +59,9 @@ class Partition:
         self.forward, self.backward = (engine(module, joint.symbols) for module in self.modules)
         arguments = self.modules[1].graph.find_nodes(op="placeholder")[len(joint.sizes) :]
         self.inputs_read = frozenset(index for index in range(len(joint.inputs)) if arguments[index].users)
+        self.works = [
+            Counter(work_of(n) for n in m.graph.nodes if n.op == "call_function") for m in self.modules
+        ]
         self._pruned: dict[tuple[int, ...], Executable] = {}
 
     def without(self, missing: tuple[int, ...]) -> Executable:
@@ -90,9 +94,10 @@ class Traced:
         self._saved_bytes = sum(nbytes for i, nbytes in enumerate(saved.values()) if i in self.private_saved)
         saving_ns = sum(saved.values()) / rates.bytes_per_ns if partition.fused else 0
         self._ns = [
-            round(saving_ns + sum(work_of(node).ns(rates, size, partition.fused) for node in calls))
-            for calls in ([n for n in m.graph.nodes if n.op == "call_function"] for m in partition.modules)
+            round(saving_ns + sum(n * work.ns(rates, size, partition.fused) for work, n in works.items()))
+            for works in partition.works
         ]
+        self._options: dict[tuple[int, ...], Option] = {}
         self._given, self._changed = len(joint.outputs), len(joint.outputs) + len(joint.updates)
 
     @property
@@ -110,17 +115,20 @@ class Traced:
         return self._partition.forward.usage(self._sizes), self._partition.backward.usage(self._sizes)
 
     def option(self, freed: Collection[int]) -> Option:
+        key = tuple(freed)
+        if key in self._options:
+            return self._options[key]
+        own = self.name, self._ns[0], self._ns[1], self._saved_bytes
         if self._lean is not None and not self.is_ready:
             lean = self._lean.option(freed)
-            forward_bytes = lean.forward_bytes + self._saved_bytes
-            backward_bytes = max(lean.backward_bytes, self._saved_bytes)
-        else:
-            forward, backward = self._usages
-            first = len(self._sizes) + len(self._partition.joint.inputs)
-            saved = range(first, first + len(self._partition.saved))
-            forward_bytes = forward.peak()
-            backward_bytes = backward.peak(saved, [len(self._sizes) + index for index in freed])
-        return Option(self.name, self._ns[0], self._ns[1], self._saved_bytes, forward_bytes, backward_bytes)
+            return Option(
+                *own, lean.forward_bytes + self._saved_bytes, max(lean.backward_bytes, self._saved_bytes)
+            )
+        forward, backward = self._usages
+        first = len(self._sizes) + len(self._partition.joint.inputs)
+        saved = range(first, first + len(self._partition.saved))
+        backward_bytes = backward.peak(saved, [len(self._sizes) + index for index in freed])
+        return self._options.setdefault(key, Option(*own, forward.peak(), backward_bytes))
 
     def forward(self, inputs: list[Tensor]) -> tuple[Sequence[Tensor], Sequence[Tensor], list[Tensor]]:
         box = [*self._sizes, *inputs]
