@@ -7,6 +7,7 @@ fails if a contender's gradients differ from eager's, or if tightfit exceeds a b
 """
 
 import argparse
+import copy
 import json
 import os
 import sys
@@ -23,7 +24,6 @@ from workloads import WORKLOADS, Workload
 
 import tightfit
 
-_TOLERANCE = 5e-2 if DEVICE.type == "cuda" else 5e-3  # a ReLU's kink makes more of fp32 rounding than 1e-4
 _WITNESS_ALLOWANCE = 0 if DEVICE.type == "cuda" else 8 * MiB
 
 
@@ -38,6 +38,30 @@ class Result:
     budget_bytes: int | None = None
     predicted_bytes: int | None = None
     predicted_seconds: float | None = None
+
+
+def gradients_of(model: torch.nn.Module) -> list[torch.Tensor]:
+    return [p.grad.cpu() for p in model.parameters() if p.requires_grad]
+
+
+def distance(gradients: list[torch.Tensor], reference: list[torch.Tensor]) -> float:
+    pairs = list(zip(gradients, reference, strict=True))
+    wrong = sum((ours.float() - theirs).square().sum() for ours, theirs in pairs)
+    return (wrong / sum(theirs.float().square().sum() for _, theirs in pairs)).sqrt().item()
+
+
+def tolerance_for(workload: Workload) -> float:
+    """Where rounding flips a ReLU or a maximum, eager in fp32 is itself far from eager in fp64."""
+    if DEVICE.type == "cuda":
+        return 5e-2
+    found = []
+    for dtype in (torch.float32, torch.float64):
+        model = copy.deepcopy(workload.model).to(dtype)
+        batch = {k: t.to(dtype) if t.is_floating_point() else t for k, t in workload.batches[0].items()}
+        model(**batch).loss.backward()
+        found.append(gradients_of(model))
+    print(f"eager's gradients are {distance(*found):.1e} from those in fp64", file=sys.stderr)
+    return max(1e-4, 3 * distance(*found))
 
 
 class Race:
@@ -61,18 +85,13 @@ class Race:
         for _ in range(2):
             whole_round()
         step(batches[0])
-        error = self._error([p.grad.cpu() for p in model.parameters() if p.requires_grad])
+        self._reference = self._reference or gradients_of(model)
+        error = distance(gradients_of(model), self._reference)
         model.zero_grad()
         peak = measure.held_bytes(model, *batches[0].values()) + measure.growth_bytes(whole_round)
         self.rounds[name], self.results[name] = whole_round, Result(name, first_seconds, peak, error)
         print(f"{name}: first step {first_seconds:.1f} s, peak {peak / MiB:.0f} MiB", file=sys.stderr)
         return self.results[name]
-
-    def _error(self, gradients: list[torch.Tensor]) -> float:
-        self._reference = self._reference or gradients
-        pairs = list(zip(gradients, self._reference, strict=True))
-        wrong = sum((ours.float() - theirs).square().sum() for ours, theirs in pairs)
-        return (wrong / sum(theirs.float().square().sum() for _, theirs in pairs)).sqrt().item()
 
     def enter_tightfit(self, name: str, budget: int | str, rival: str | None, compiled: bool) -> None:
         model = tightfit.fit(self.workload.twin(), budget, outputs=["loss"], compile=compiled)
@@ -120,8 +139,8 @@ def table(results: list[Result]) -> str:
     return "\n".join(lines)
 
 
-def faults(results: list[Result]) -> list[str]:
-    wrong = [f"{r.name} has wrong gradients" for r in results if not r.gradient_error <= _TOLERANCE]
+def faults(results: list[Result], tolerance: float) -> list[str]:
+    wrong = [f"{r.name} has wrong gradients" for r in results if not r.gradient_error <= tolerance]
     over = (r for r in results if r.budget_bytes and r.peak_bytes > r.budget_bytes + _WITNESS_ALLOWANCE)
     return wrong + [f"{r.name} exceeded its budget" for r in over]
 
@@ -158,12 +177,13 @@ def main() -> None:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = options.cache or fresh
         # What Inductor does once in a process is charged to nobody.
         torch.compile(lambda x: x.sin() + 1)(torch.ones(64, device=DEVICE))
-        results = run(WORKLOADS[options.workload](DEVICE), options)
+        workload = WORKLOADS[options.workload](DEVICE)
+        results = run(workload, options)
     print(table(results))
     report = {"hardware": measure.hardware(), "results": [asdict(result) for result in results]}
     (options.out / f"{options.workload}.json").write_text(json.dumps(report, indent=2))
     plot(results, f"{options.workload} on {measure.hardware()}", options.out / f"{options.workload}.png")
-    if found := faults(results):
+    if found := faults(results, tolerance_for(workload)):
         sys.exit("error: " + "; ".join(found))
 
 

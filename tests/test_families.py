@@ -92,3 +92,9 @@ def test_family_matches_eager_on_cuda(family, compile):
     model, twin = twins(model.cuda(), "min", compile=compile)
     for seed in range(3):
         both(model, twin, step_of(loss_of, seed), seed, tolerance=2e-3)
+
+
+def test_inductor_takes_a_frozen_segment_whose_backward_is_empty():
+    net = models.plain_net()
+    net.layers[0].requires_grad_(False)
+    both(*twins(net, compile=True), lambda each: each(models.rows()).sum().backward())

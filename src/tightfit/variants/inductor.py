@@ -108,7 +108,10 @@ class InductorGraph:
     def usage(self, sizes: tuple[int, ...]) -> Usage:
         compiled = (self._find(sizes) or self._build(sizes)).compiled
         with _torch.untouched_by_caller(), _torch.FakeTensorMode(allow_non_fake_inputs=True):
-            found = rehearse(compiled.source_code, compiled.constants or {}, self._examples(sizes))
+            if hasattr(compiled, "source_code"):
+                found = rehearse(compiled.source_code, compiled.constants or {}, self._examples(sizes))
+            else:  # Inductor hands back a graph without operators as it is
+                found = rehearse("def call(args): return args", {}, self._examples(sizes))
         nbytes, last_steps = [0] * len(self._arguments), [-1] * len(self._arguments)
         for index, position in enumerate(self._used):
             nbytes[position], last_steps[position] = found.argument_bytes[index], found.last_steps[index]
