@@ -12,10 +12,6 @@ from tightfit import _torch
 from tightfit.variants.scratch import scratch_of
 
 
-def tensors(values):
-    return [value for value in _torch.tree_leaves(values) if isinstance(value, torch.Tensor)]
-
-
 class Weigher(_torch.TorchDispatchMode):
     def __init__(self):
         super().__init__()
@@ -25,10 +21,9 @@ class Weigher(_torch.TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         if not func.is_view and not _torch.schema(func).is_mutable:
             growth = peak_growth(lambda: func(*args, **(kwargs or {})))
-            estimate = scratch_of(
-                func, args, tensors(args), tensors(result), torch.Tag.pointwise in func.tags
-            )
-            self.rows.append((str(func), growth - sum(t.nbytes for t in tensors(result)), estimate))
+            read, returned = _torch.tensor_leaves(args), _torch.tensor_leaves(result)
+            estimate = scratch_of(func, args, read, returned, torch.Tag.pointwise in func.tags)
+            self.rows.append((str(func), growth - sum(t.nbytes for t in returned), estimate))
         return result
 
 

@@ -7,7 +7,7 @@ repeated layers are cut alike, whether or not they are modules, and however many
 import itertools
 from collections.abc import Collection, Mapping, Sequence
 
-from tightfit import _torch
+from tightfit._torch.symbols import evaluate
 from tightfit.capture.ops import Expr, Op, common_module
 
 _MOST_HEAVY = 16  # in one segment; an attention block has five, and thirteen with adapters
@@ -36,7 +36,7 @@ class Cuts:
             else:
                 # Autograd must see a tensor's whole history of in-place changes within one node.
                 barred_until = min(self._settled(op), len(ops) if op in outputs else last_read)
-                size = _torch.evaluate(op.spec.nbytes, hints)
+                size = evaluate(op.spec.nbytes, hints)
                 for totals, amount in ((count, op.differentiable), (nbytes, size)):
                     totals[index + 1] += amount
                     totals[last_read + 1] -= amount

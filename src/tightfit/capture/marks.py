@@ -28,9 +28,8 @@ def checkpoint_here(tensor: Tensor) -> Tensor:
 
 
 def mark_output(module: nn.Module, args: Any, output: Any) -> None:
-    for leaf in _torch.tree_leaves(output):
-        if isinstance(leaf, Tensor):
-            mark(leaf)
+    for tensor in _torch.tensor_leaves(output):
+        mark(tensor)
 
 
 def record_marks() -> None:

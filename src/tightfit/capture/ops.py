@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.fx.node import map_aggregate
 
 from tightfit import _torch
+from tightfit._torch.symbols import evaluate, hint
 from tightfit.capture.modes import Mode
 
 Expr = Any  # an int, or a sympy expression of the graph's symbols
@@ -55,7 +56,7 @@ class Spec:
         return replace(self, shape=tuple(map(function, self.shape)), stride=tuple(map(function, self.stride)))
 
     def empty(self, sizes: Mapping[Expr, Any]) -> Tensor:
-        spec = self.map(lambda expression: _torch.evaluate(expression, sizes))
+        spec = self.map(lambda expression: evaluate(expression, sizes))
         return torch.empty_strided(spec.shape, spec.stride, dtype=self.dtype, device=self.device)
 
 
@@ -65,9 +66,9 @@ def same_layout(shape: Sequence[int], stride: Sequence[int], other: Sequence[int
 
 def with_strides(tensor: Tensor, spec: Spec, sizes: Mapping[Expr, Any]) -> Tensor:
     """While tracing: `tensor`, or a copy of it if its strides are not those of `spec`."""
-    hints = {symbol: _torch.hint(size) for symbol, size in sizes.items()}
-    wanted = spec.map(lambda expression: _torch.evaluate(expression, hints))
-    if same_layout(wanted.shape, wanted.stride, tuple(map(_torch.hint, tensor.stride()))):
+    hints = {symbol: hint(size) for symbol, size in sizes.items()}
+    wanted = spec.map(lambda expression: evaluate(expression, hints))
+    if same_layout(wanted.shape, wanted.stride, tuple(map(hint, tensor.stride()))):
         return tensor
     with torch.enable_grad():
         return spec.empty(sizes).copy_(tensor)

@@ -99,16 +99,12 @@ class _Computed(torch.autograd.Function):
         return tensor.detach()
 
 
-def _tensors(value: Any) -> list[Tensor]:
-    return [leaf for leaf in _torch.tree_leaves(value) if isinstance(leaf, Tensor)]
-
-
 def _storages(value: Any) -> frozenset[int]:
-    return frozenset(_torch.storage_id(t) for t in _tensors(value) if _torch.has_plain_storage(t))
+    return frozenset(_torch.storage_id(t) for t in _torch.tensor_leaves(value) if _torch.has_plain_storage(t))
 
 
 def _hooks_on(value: Any) -> int:
-    return sum(map(_torch.hook_count, _tensors(value)))
+    return sum(map(_torch.hook_count, _torch.tensor_leaves(value)))
 
 
 class _Reader:
@@ -178,7 +174,7 @@ class _Reader:
     def describe(self, op: Op, node: fx.Node, value: Any) -> None:
         self.values[node] = value
         op.storages = _storages(value)
-        if not all(map(_torch.has_plain_storage, _tensors(value))):
+        if not all(map(_torch.has_plain_storage, _torch.tensor_leaves(value))):
             op.foreign = "it uses a sparse, nested or wrapped tensor"
         if isinstance(value, Tensor) and op.foreign is None:
             self.rename(value, op)
@@ -252,7 +248,7 @@ class _Reader:
         if numbers and all(isinstance(number, (int, float, *_SYMBOLIC)) for number in numbers):
             self.values[node] = value
             self.names[node] = substituted(tuple(value) if isinstance(value, tuple) else value, self.scalar)
-            if not op.writes and _tensors([self.values[read] for read in node.all_input_nodes]):
+            if not op.writes and _torch.tensor_leaves([self.values[n] for n in node.all_input_nodes]):
                 return
             if getattr(node.target, "__module__", None) in ("_operator", "builtins", "math", "torch"):
                 return
@@ -261,12 +257,13 @@ class _Reader:
             self.values[node] = value
             if not (op.writes or op.asserts or Spec.of(value) != self.latest[id(value)].spec):
                 return
-            op.asserts = (
-                op.asserts or not op.writes
-            )  # such as requires_grad_(), which nothing else would keep
+            # Such as requires_grad_(), which nothing else would keep.
+            op.asserts = op.asserts or not op.writes
         else:
             self.describe(op, node, value)
-            op.effect = not (_tensors(value) or op.writes or op.asserts or node.target is operator.getitem)
+            op.effect = not (
+                _torch.tensor_leaves(value) or op.writes or op.asserts or node.target is operator.getitem
+            )
         op.foreign = op.foreign or next((read.foreign for read in op.reads if read.spec is None), None)
         self.ops.append(op)
         touched = op.writes | (_storages(value) if op.asserts else frozenset())

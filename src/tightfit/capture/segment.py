@@ -8,7 +8,7 @@ from typing import Any
 import sympy
 from torch import Tensor, fx
 
-from tightfit import _torch
+from tightfit._torch.symbols import evaluate
 from tightfit.capture.modes import Mode, changing_modes
 from tightfit.capture.ops import Expr, Op, Scalar, Spec, call, found_in, substituted
 
@@ -79,7 +79,7 @@ class Segment:
 
         def value(item: Any) -> Any:
             if isinstance(item, Scalar):
-                return _torch.evaluate(item.expression, symbols)
+                return evaluate(item.expression, symbols)
             return values[item.index] if isinstance(item, Ref) else item
 
         with changing_modes():

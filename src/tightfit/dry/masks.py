@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from tightfit import _torch
+from tightfit._torch.symbols import evaluate
 from tightfit.capture import masks
 from tightfit.capture.ops import Op, Scalar, call, substituted
 
@@ -34,7 +35,7 @@ class _Sampler:
 
     def value_of(self, item: Any, sampled: bool) -> Any:
         if isinstance(item, Scalar):
-            return _torch.evaluate(item.expression, self._recipe.sizes)
+            return evaluate(item.expression, self._recipe.sizes)
         if not isinstance(item, Op):
             return item
         if (item, sampled) not in self._known:

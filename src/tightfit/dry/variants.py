@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tightfit import _torch
+from tightfit._torch.symbols import evaluate
 from tightfit.capture.heads import Head
 from tightfit.capture.rows import Rows
 from tightfit.capture.segment import Instruction, Segment, sizes_by_symbol
@@ -58,7 +59,7 @@ class _Hollow:
         outputs = []
         with self._mode:
             for symbolic, nbytes in zip(menu.segment.outputs, menu.output_bytes, strict=True):
-                spec = symbolic.map(lambda size: _torch.evaluate(size, symbols))
+                spec = symbolic.map(lambda size: evaluate(size, symbols))
                 storage = torch.empty(nbytes // spec.dtype.itemsize, dtype=spec.dtype, device=spec.device)
                 outputs.append(storage.as_strided(spec.shape, spec.stride))
             updates = [torch.empty_like(inputs[position]) for position in menu.traits.updated_inputs]

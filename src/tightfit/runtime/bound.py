@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import cached_property
 
-from tightfit import _torch
+from tightfit._torch.symbols import evaluate
 from tightfit.capture.ops import Expr, same_layout
 from tightfit.capture.programs import Program, Site
 from tightfit.device.progress import say
@@ -139,7 +139,7 @@ class Bound:
     def _root_bytes(self, slot: int) -> int:
         spec = self.program.inputs[slot].spec
         assert spec is not None
-        return int(_torch.evaluate(spec.nbytes, self.sizes))
+        return int(evaluate(spec.nbytes, self.sizes))
 
     @cached_property
     def quietly_updated(self) -> set[int]:

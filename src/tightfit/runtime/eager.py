@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Sequence
 from typing import Any
 
-from tightfit import _torch
+from tightfit._torch.symbols import evaluate
 from tightfit.capture.modes import changing_modes
 from tightfit.capture.ops import Expr, Graph, Op, Scalar, call, substituted
 from tightfit.capture.programs import Program
@@ -25,7 +25,7 @@ def last_reads(steps: Sequence[Program | Op], kept: Sequence[Op]) -> list[list[O
 def filled(structure: Any, values: dict[Op, Any], sizes: dict[Expr, int]) -> Any:
     def value(item: Any) -> Any:
         if isinstance(item, Scalar):
-            return _torch.evaluate(item.expression, sizes)
+            return evaluate(item.expression, sizes)
         return values[item] if isinstance(item, Op) else item
 
     return substituted(structure, value)

@@ -13,6 +13,8 @@ import torch
 from torch import Tensor, fx, nn
 
 from tightfit import _torch
+from tightfit._torch import fsdp
+from tightfit._torch.dynamo import Dynamo, dynamo_setting
 from tightfit.capture import marks, masks
 from tightfit.capture.containers import Entrances, own_copy
 from tightfit.capture.outputs import selected
@@ -50,10 +52,6 @@ def _step(forward: Callable[..., Any], outputs: tuple[str, ...] | None, args: An
     return result if outputs is None else selected(result, outputs)
 
 
-def _tensors_in(args: Any, kwargs: Any) -> list[Tensor]:
-    return [leaf for leaf in _torch.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-
-
 def _run_graph(graph: "weakref.ref[CapturedGraph]", *args: Any) -> Any:
     scope, captured = _scope.get(), graph()
     assert scope is not None and captured is not None
@@ -87,7 +85,7 @@ class Fitted:
         self.steps = 0
         self.had_ample_room = self.had_to_spill = False
         self._tiers: dict[torch.device, Tier | None] = {}
-        self._dynamo: _torch.Dynamo | None = None
+        self._dynamo: Dynamo | None = None
         self._learnt_margin_bytes = 0
         self._built_by_last_step = self._built()
         self._first_shape: torch.Size | None = None
@@ -96,7 +94,7 @@ class Fitted:
         self._modules: list[nn.Module] = []
         self._ddp: weakref.ref[nn.parallel.DistributedDataParallel] | None = None
 
-    def _capture(self) -> _torch.Dynamo:
+    def _capture(self) -> Dynamo:
         say("capturing the forward pass")
         marks.record_marks()
         find_optimizers()
@@ -104,7 +102,7 @@ class Fitted:
         # A library's one-time notice between the head and the loss would keep the logits whole.
         once = {method for name, method in vars(logging.Logger).items() if name.endswith("_once")}
         quiet = once if self.options.outputs else set()
-        return _torch.Dynamo(
+        return Dynamo(
             own_copy(_step),
             lambda module, examples: backend(module, examples),
             skip_nnmodule_hook_guards=False,
@@ -115,7 +113,7 @@ class Fitted:
             allow_unspec_int_on_nn_module=True,
             capture_scalar_outputs=False,
             capture_dynamic_output_shape_ops=False,
-            ignore_logging_functions=_torch.dynamo_setting("ignore_logging_functions") | quiet,
+            ignore_logging_functions=dynamo_setting("ignore_logging_functions") | quiet,
             recompile_limit=_RECAPTURES,
             accumulated_recompile_limit=1 << 30,
         )
@@ -131,7 +129,7 @@ class Fitted:
     def wrapping(self) -> Wrapping:
         if self._ddp is not None and (ddp := self._ddp()) is not None:
             return under_ddp(ddp)
-        groups = _torch.fsdp_groups(self._modules)
+        groups = fsdp.groups_in(self._modules)
         return under_fsdp(groups, self.device) if groups else Wrapping()
 
     def kind_of(self, mask: Tensor, recipe: masks.Recipe) -> masks.Kind:
@@ -144,14 +142,15 @@ class Fitted:
         if not torch.is_grad_enabled():
             return self._forward(*args, **kwargs)
         if _scope.get() is not None:  # inside another fitted call, whose budget governs
-            self.find_device(args, kwargs)
-            return self._captured(args, kwargs)
+            tensors = _torch.tensor_leaves((args, kwargs))
+            self.find_device(tensors)
+            return self._captured(args, kwargs, tensors)
         return self.run(args, kwargs, None)[0]
 
-    def _captured(self, args: Any, kwargs: Any) -> Any:
+    def _captured(self, args: Any, kwargs: Any, tensors: Sequence[Tensor]) -> Any:
         outputs = self.options.outputs if self.module is None or self.module.training else None
         self._dynamo = dynamo = self._dynamo or self._capture()
-        self._notice_new_sizes(dynamo, args, kwargs)
+        self._notice_new_sizes(dynamo, tensors)
         try:
             with left_to_the_planner(self._modules, outputs, kwargs), self._entrances.opened(self._modules):
                 return dynamo(self._forward, outputs, args, kwargs)
@@ -161,23 +160,23 @@ class Fitted:
                 where = f"{stack[-1].filename}:{stack[-1].lineno}" if stack else "an unknown line"
                 self.note_region(where, f"graph break: {reason.strip().partition(chr(10))[0]}")
 
-    def _notice_new_sizes(self, dynamo: _torch.Dynamo, args: Any, kwargs: Any) -> None:
+    def _notice_new_sizes(self, dynamo: Dynamo, arguments: Sequence[Tensor]) -> None:
         """Where lengths change, an epoch's last batch is smaller too. One recapture can serve both."""
         if self._sizes_have_changed:
             return
-        shape = next((tensor.shape for tensor in _tensors_in(args, kwargs) if tensor.dim()), None)
+        shape = next((tensor.shape for tensor in arguments if tensor.dim()), None)
         self._first_shape = first = self._first_shape or shape
         if first and shape and first != shape:
             dynamo.generalise(first[0])
             self._sizes_have_changed = True
 
-    def find_device(self, args: Any, kwargs: Any) -> torch.device:
+    def find_device(self, arguments: Sequence[Tensor]) -> torch.device:
         if self.module is not None:
             self._modules, tensors = _torch.members(self.module)
             self.weights.update((id(t), t) for t in tensors if id(t) not in self.weights)
         if (ddp := _torch.active_ddp()) is not None:
             self._ddp = weakref.ref(ddp)
-        devices = (tensor.device for tensor in (*self.all_weights(), *_tensors_in(args, kwargs)))
+        devices = (tensor.device for tensor in (*self.all_weights(), *arguments))
         self.device = next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
         return self.device
 
@@ -186,11 +185,12 @@ class Fitted:
         to that list.
         """
         self._dynamo = self._dynamo or self._capture()
-        scope = Scope(self, self.find_device(args, kwargs), _tensors_in(args, kwargs), written)
+        tensors = _torch.tensor_leaves((args, kwargs))
+        scope = Scope(self, self.find_device(tensors), tensors, written)
         token, built = _scope.set(scope), self._built()
         try:
             with Tracker(scope):
-                result = self._captured(args, kwargs)
+                result = self._captured(args, kwargs, tensors)
             if self._built() != built:
                 # Tracing leaves cycles that hold this step's frames, and so its tensors. After a failed
                 # trace they can hold a guard too, which switches autograd off as it dies.

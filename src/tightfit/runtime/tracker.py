@@ -18,10 +18,6 @@ _NOT_THE_USERS = (
 )
 
 
-def _tensors(values: Any) -> list[Tensor]:
-    return [value for value in _torch.tree_leaves(values) if isinstance(value, Tensor)]
-
-
 def users_line() -> str:
     frame: Any = sys._getframe()
     while frame.f_back is not None and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
@@ -47,11 +43,11 @@ class Tracker(_torch.TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        read = _tensors((args, kwargs))
+        read = _torch.tensor_leaves((args, kwargs))
         if torch.compiler.is_compiling() or self._is_tracing(func, read):
             return func(*args, **kwargs)
         for tensor in _torch.written_by(func, args, kwargs):
             self._scope.before_write(tensor)
         result = func(*args, **kwargs)
-        self._scope.ran_eagerly(read, _tensors(result))
+        self._scope.ran_eagerly(read, _torch.tensor_leaves(result))
         return result

@@ -6,13 +6,14 @@ import torch
 from torch import Tensor
 
 from tightfit import _torch
+from tightfit.capture.outputs import tensors_in
 from tightfit.device.memory import drawing_again, random_state
 from tightfit.planner.plan import Plan
 from tightfit.runtime.fitted import Fitted
 
 
 def foresee(fitted: Fitted, args: Any, kwargs: Any) -> Plan:
-    device = fitted.find_device(args, kwargs)
+    device = fitted.find_device(_torch.tensor_leaves((args, kwargs)))
     modules = [] if fitted.module is None else list(fitted.module.modules())
     buffers = [(module, name, b) for module in modules for name, b in module.named_buffers(recurse=False)]
     written: list[tuple[Tensor, Tensor]] = []
@@ -20,11 +21,7 @@ def foresee(fitted: Fitted, args: Any, kwargs: Any) -> Plan:
         with drawing_again(device, random_state(device)):
             result, scope = fitted.run(args, kwargs, written)
         # The plan is for a caller that keeps only the loss, if there is one.
-        scalars = [
-            t
-            for t in _torch.tree_leaves(result)
-            if isinstance(t, Tensor) and t.requires_grad and t.numel() == 1
-        ]
+        scalars = [t for t in tensors_in(result) if t.requires_grad and t.numel() == 1]
         result = scalars or result
         return scope.governor.foresee().plan()
     finally:

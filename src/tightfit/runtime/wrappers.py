@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from tightfit import _torch
+from tightfit._torch import fsdp
 from tightfit.runtime.script import TO_THE_END, Hold
 
 
@@ -28,7 +29,7 @@ def under_ddp(ddp: nn.parallel.DistributedDataParallel) -> Wrapping:
     return Wrapping(reserved_bytes=unseen, leaving=frozenset(map(id, trainable)))
 
 
-def under_fsdp(groups: Sequence[_torch.FsdpGroup], device: torch.device) -> Wrapping:
+def under_fsdp(groups: Sequence[fsdp.Group], device: torch.device) -> Wrapping:
     """One group at a time is gathered and reduced, while the next is fetched and the last is sent."""
     passing = [group for group in groups if group.reshards]
     staying = [group for group in groups if not group.reshards]

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tightfit import _torch
+from tightfit._torch import inductor
 
 aten = torch.ops.aten
 _MEAN = 1
@@ -44,7 +44,7 @@ def _(tangent: Tensor, indices: Tensor, rows: int, padding: int, scaled: bool) -
 
 def for_inductor() -> dict[Any, Any]:
     return {
-        **_torch.inductor_decompositions(),
+        **inductor.decompositions(),
         aten.nll_loss_backward.default: _nll_loss_backward,
         aten.embedding_dense_backward.default: _embedding_backward,
     }

@@ -7,6 +7,7 @@ import torch
 from torch import fx
 
 from tightfit import _torch
+from tightfit._torch.symbols import evaluate
 from tightfit.capture.ops import Spec
 from tightfit.variants.joint import Joint
 from tightfit.variants.nodes import ancestors, is_part, is_random, is_size, tensors
@@ -76,7 +77,7 @@ class _Builder:
 
     def size(self, expression: Any) -> Any:
         if expression not in self.sizes:
-            value = _torch.evaluate(expression, self.symbols)
+            value = evaluate(expression, self.symbols)
             self.sizes[expression] = value.node if isinstance(value, fx.Proxy) else value
         return self.sizes[expression]
 

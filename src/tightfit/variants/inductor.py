@@ -13,6 +13,8 @@ from torch import fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from tightfit import _torch
+from tightfit._torch import inductor
+from tightfit._torch.symbols import assumptions, symbolic_sizes
 from tightfit.capture.ops import Expr, Spec, with_strides
 from tightfit.variants.products import with_faster_products
 from tightfit.variants.rehearsal import rehearse
@@ -32,7 +34,7 @@ def _unloadable(error: BaseException | None) -> set[Path]:
         names.append(error.path if isinstance(error, ImportError) else None)
         names.append(error.filename if isinstance(error, SyntaxError) else None)
         error = error.__cause__ or error.__context__
-    return {path for path in map(Path, filter(None, names)) if path.is_relative_to(_torch.inductor_cache())}
+    return {path for path in map(Path, filter(None, names)) if path.is_relative_to(inductor.cache_folder())}
 
 
 class InductorGraph:
@@ -80,11 +82,11 @@ class InductorGraph:
                 warnings.warn(f"fit: {path} is damaged, and is compiled again", stacklevel=1)
                 path.unlink(missing_ok=True)
             removed |= damaged
-            _torch.forget_inductors_loads()
+            inductor.forget_loads()
 
     def _compile(self, hints: tuple[int, ...]) -> _Build:
         """Compiling adds assumptions about sizes, so each build has a shape environment of its own."""
-        mode, sizes = _torch.symbolic_sizes(hints)
+        mode, sizes = symbolic_sizes(hints)
 
         def run(*used: Any) -> list[Any]:
             given = dict(zip(self._used, used, strict=True))
@@ -99,20 +101,19 @@ class InductorGraph:
         with _torch.untouched_by_caller(), torch.no_grad():
             with mode, _torch.python_dispatcher():
                 examples, pure = self._examples(sizes), _torch.functionalised(run)
-                table = with_faster_products(_torch.inductor_decompositions())
+                table = with_faster_products(inductor.decompositions())
                 module = make_fx(lambda *used: pure(*used), table)(*examples)
-            compiled = _torch.inductor_compile(module, examples, mode)
-        self._builds.append(_Build(_torch.assumptions(mode, sizes), compiled))
+            compiled = inductor.compile_graph(module, examples, mode)
+        self._builds.append(_Build(assumptions(mode, sizes), compiled))
         return self._builds[-1]
 
     def usage(self, sizes: tuple[int, ...]) -> Usage:
         compiled = (self._find(sizes) or self._build(sizes)).compiled
-        with _torch.untouched_by_caller(), _torch.FakeTensorMode(allow_non_fake_inputs=True):
-            if hasattr(compiled, "source_code"):
-                found = rehearse(compiled.source_code, compiled.constants or {}, self._examples(sizes))
-            else:  # Inductor hands back a graph without operators as it is
-                found = rehearse("def call(args): return args", {}, self._examples(sizes))
         nbytes, last_steps = [0] * len(self._arguments), [-1] * len(self._arguments)
+        if not hasattr(compiled, "source_code"):  # Inductor hands back a graph without operators as it is
+            return Usage([0], nbytes, last_steps)
+        with _torch.untouched_by_caller(), _torch.FakeTensorMode(allow_non_fake_inputs=True):
+            found = rehearse(compiled.source_code, compiled.constants or {}, self._examples(sizes))
         for index, position in enumerate(self._used):
             nbytes[position], last_steps[position] = found.argument_bytes[index], found.last_steps[index]
         return Usage(found.made_bytes, nbytes, last_steps)

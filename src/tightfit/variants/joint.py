@@ -11,6 +11,8 @@ from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
 
 from tightfit import _torch
+from tightfit._torch import inductor
+from tightfit._torch.symbols import assumptions, symbolic_sizes
 from tightfit.capture.ops import Expr, with_strides
 from tightfit.capture.segment import Segment, sizes_by_symbol
 from tightfit.variants.draws import bernoulli_like
@@ -87,7 +89,7 @@ def trace(segment: Segment, hints: Sequence[int], decompositions: Mapping[Any, A
 
 
 def _is_delicate(forward: Sequence[fx.Node]) -> bool:
-    if sum(map(is_random, forward)) > 1 and not _torch.inductor_orders_draws():
+    if sum(map(is_random, forward)) > 1 and not inductor.orders_draws():
         return True
     # Where max-pooling is tied, either choice gives the same output.
     return any(makes_a_choice(node) and "pool" not in _torch.operator_name(node.target) for node in forward)
@@ -121,7 +123,7 @@ class _Marking(fx.Interpreter):
 class _Tracer:
     def __init__(self, segment: Segment, hints: Sequence[int]) -> None:
         self.segment, self.hints = segment, tuple(hints)
-        self.mode, self.sizes = _torch.symbolic_sizes(hints)
+        self.mode, self.sizes = symbolic_sizes(hints)
         self.symbols = [size.node.expr for size in self.sizes]
         self.outputs = tuple(index for index, spec in enumerate(segment.outputs) if spec.requires_grad)
         self.boundary = 0
@@ -213,7 +215,7 @@ class _Tracer:
             list(results[changed:]),
             self.symbols,
             self.hints,
-            _torch.assumptions(self.mode, self.sizes),
+            assumptions(self.mode, self.sizes),
         )
 
     def trace_eagerly(self, python_dispatcher: bool) -> fx.GraphModule:

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import networkx
 from torch import fx
 
-from tightfit import _torch
+from tightfit._torch.symbols import evaluate
 from tightfit.capture.ops import Expr
 from tightfit.device.rates import Rates
 from tightfit.variants.joint import Joint
@@ -34,7 +34,7 @@ class _Point:
 def save_sets(joint: Joint, rates: Rates, fused: bool) -> list[list[fx.Node]]:
     """From the smallest to the fastest."""
     values = dict(zip(joint.symbols, joint.hints, strict=True))
-    network = _Network(joint, rates, fused, lambda size: _torch.evaluate(size, values))
+    network = _Network(joint, rates, fused, lambda size: evaluate(size, values))
     points = [network.cut(0), network.fastest()]
     spread = points[1].nbytes - points[0].nbytes
     waiting = [(points[0], points[1])]

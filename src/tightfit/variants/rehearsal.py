@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from tightfit import _torch
+from tightfit._torch import inductor
 from tightfit.variants.scratch import scratch_of
 from tightfit.variants.usage import Usage
 
@@ -31,9 +32,7 @@ class _Recorder(_torch.TorchDispatchMode):
         if func is torch.ops.aten._local_scalar_dense.default:
             return 0  # a number from the host, on its way to a Triton kernel
         result = func(*args, **(kwargs or {}))
-        read, made = (
-            [t for t in _torch.tree_leaves(part) if isinstance(t, Tensor)] for part in (args, result)
-        )
+        read, made = _torch.tensor_leaves(args), _torch.tensor_leaves(result)
         for storage in (tensor.untyped_storage() for tensor in made):
             self.live.setdefault(storage, storage.nbytes())
         self.step(0 if func.is_view else scratch_of(func, args, read, made, torch.Tag.pointwise in func.tags))
@@ -95,7 +94,7 @@ def rehearse(source: str, constants: Mapping[str, Tensor], arguments: list[Any])
     scope.update(
         reinterpret_tensor=_reinterpret,
         empty_strided=torch.empty_strided,
-        extern_kernels=_torch.extern_kernels(),
+        extern_kernels=inductor.extern_kernels(),
     )
     exec(code, scope)
     nbytes = [a.untyped_storage().nbytes() if isinstance(a, Tensor) else 0 for a in arguments]

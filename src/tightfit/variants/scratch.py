@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, fx
 
 from tightfit import _torch
+from tightfit._torch.symbols import hint
 from tightfit.capture.ops import Expr, Spec
 from tightfit.variants.nodes import PRODUCTS, is_part, is_pointwise, is_view, operands, tensors
 
@@ -76,7 +77,7 @@ def scratch_of(
     if _WANT_CONTIGUOUS.fullmatch(name):
         return copied
     # Most other kernels, such as losses, are a few element-wise steps on whole tensors.
-    largest = max(read, key=lambda tensor: math.prod(map(_torch.hint, tensor.shape)) * tensor.itemsize)
+    largest = max(read, key=lambda tensor: math.prod(map(hint, tensor.shape)) * tensor.itemsize)
     return copied + 2 * Spec.of(largest).nbytes
 
 
@@ -98,8 +99,8 @@ def _convolution_on_cpu(args: Sequence[Any], returned: Sequence[Tensor], backwar
     given, settings = (args[1:3], args[4:10]) if backward else (args[:2], args[3:9])
     source, weight, result = map(Spec.of, (*given, args[0] if backward else returned[0]))
     transposed = settings[3]
-    shapes = [list(map(_torch.hint, tensor.shape)) for tensor in given]
-    hinted = _torch.tree_map_only(torch.SymInt, _torch.hint, list(settings))
+    shapes = [list(map(hint, tensor.shape)) for tensor in given]
+    hinted = _torch.tree_map_only(torch.SymInt, hint, list(settings))
     if _torch.unfolds_on_cpu(shapes, source.dtype, hinted):
         batch, _, *space = (source if transposed else result).shape
         patches = math.prod((batch, *space, *weight.shape[1:])) * source.dtype.itemsize

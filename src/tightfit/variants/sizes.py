@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from tightfit import _torch
+from tightfit._torch.symbols import evaluator
 from tightfit.capture.ops import Expr
 
 
@@ -18,5 +18,5 @@ class Sizer:
             return expression
         size = self._known.get(expression)
         if size is None:
-            size = self._known[expression] = int(_torch.evaluator(expression)(self._values))
+            size = self._known[expression] = int(evaluator(expression)(self._values))
         return size

@@ -69,19 +69,15 @@ def train(job: Job, count: int) -> Measured:
 
 
 def _resident_bytes(model: nn.Module, optimizer: Optimizer, batch: object) -> int:
-    tensors = {*model.parameters(), *model.buffers(), *_tensors(batch)}
+    tensors = {*model.parameters(), *model.buffers(), *_torch.tensor_leaves(batch)}
     if isinstance(optimizer, ShardedOptimizer):
         return sum(tensor.nbytes for tensor in tensors) + optimizer.memory().state
-    return sum(tensor.nbytes for tensor in (*tensors, *_tensors([*optimizer.state.values()])))
-
-
-def _tensors(values: object) -> list[Tensor]:
-    return [leaf for leaf in _torch.tree_leaves(values) if isinstance(leaf, Tensor)]
+    return sum(tensor.nbytes for tensor in (*tensors, *_torch.tensor_leaves([*optimizer.state.values()])))
 
 
 def _loss_of(result: object) -> Tensor:
     """The model's own loss, or else the mean of what it returns, which takes little memory."""
-    outputs = [tensor for tensor in _tensors(result) if tensor.requires_grad]
+    outputs = [tensor for tensor in _torch.tensor_leaves(result) if tensor.requires_grad]
     if not outputs:
         raise ValueError("its forward returns nothing that has a gradient")
     own = next((tensor for tensor in outputs if tensor.numel() == 1), None)

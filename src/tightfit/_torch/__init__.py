@@ -1,16 +1,12 @@
-"""Every private torch name that `fit` relies on, since they move between releases.
+"""Every private torch name that `fit` relies on is in this package, since they move between releases.
 
-Dynamo and Inductor take seconds to import, so the functions that need them import them.
+Those of tensors, modules, operators and autograd are here. Dynamo, Inductor and SymPy take seconds to
+import, so the functions that need them import them.
 """
 
-import collections
 import contextlib
 import functools
-import inspect
-import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -61,16 +57,14 @@ FORWARD_MODE = "_enter_dual_level"
 ASSERTIONS = {"_assert", "_assert_async", "_assert_scalar", "_assert_tensor_metadata", "_check"}
 # They update running statistics without saying so in their schemas.
 BATCH_NORMS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"}
-_INDUCTOR_SETTINGS = {
-    "fallback_random": True,  # eager's draws, which a replay can repeat whatever its variant
-    "graph_partition": False,
-    "reorder_for_locality": False,  # it would undo the order of recomputation
-    "comprehensive_padding": False,
-}
 _PLAIN_DISPATCH = (Tensor.__torch_dispatch__, FakeTensor.__torch_dispatch__)
 _has_storage = torch._C._has_storage
 _is_functorch_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
 _ATTENTION_KERNELS = ("flash", "mem_efficient", "math", "cudnn")
+
+
+def tensor_leaves(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
 def storage_id(tensor: Tensor) -> int:
@@ -122,45 +116,6 @@ def on_replication(module: torch.nn.Module, callback: Callable[[], Any] | None) 
 
 def active_ddp() -> torch.nn.parallel.DistributedDataParallel | None:
     return torch.nn.parallel.DistributedDataParallel._get_active_ddp_module()
-
-
-@dataclass(frozen=True)
-class FsdpGroup:
-    """Weights that FSDP2 gathers together. Bytes are of the whole, gathered tensors."""
-
-    sharded: list[Any]
-    gathered: list[Tensor]
-    buffers: list[Tensor]  # that hold the gathered weights
-    weight_bytes: int
-    gradient_bytes: int
-    reduced_bytes: int  # of the gradients, in the type that they are summed in
-    reshards: bool  # after forward
-    reduces: bool
-
-
-def fsdp_groups(modules: Sequence[torch.nn.Module]) -> list[FsdpGroup]:
-    fsdp = sys.modules.get("torch.distributed.fsdp")
-    wrapped: list[Any] = [] if fsdp is None else [m for m in modules if isinstance(m, fsdp.FSDPModule)]
-    found = []
-    for state in dict.fromkeys(module._get_fsdp_state() for module in wrapped):
-        several = hasattr(state, "_fsdp_param_groups")
-        for group in state._fsdp_param_groups if several else filter(None, [state._fsdp_param_group]):
-            params, policy = group.fsdp_params, group.mp_policy
-            sizes = [(p.sharded_param, policy.param_dtype or p.sharded_param.dtype) for p in params]
-            trainable = [(weight.numel(), dtype) for weight, dtype in sizes if weight.requires_grad]
-            found.append(
-                FsdpGroup(
-                    [p.sharded_param for p in params],
-                    [p._unsharded_param for p in params if hasattr(p, "_unsharded_param")],
-                    [buffer for p in params for buffer in p.all_gather_outputs],
-                    sum(weight.numel() * dtype.itemsize for weight, dtype in sizes),
-                    sum(count * dtype.itemsize for count, dtype in trainable),
-                    sum(count * (policy.reduce_dtype or dtype).itemsize for count, dtype in trainable),
-                    group._reshard_after_forward and group.reshard_after_backward,
-                    group.reduce_grads,
-                )
-            )
-    return found
 
 
 def version(tensor: Tensor) -> int:
@@ -248,7 +203,7 @@ def written_by(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
         for position, argument in enumerate(operator._schema.arguments)
         if argument.alias_info is not None and argument.alias_info.is_write
     ]
-    return [tensor for tensor in tree_leaves(written) if isinstance(tensor, Tensor)]
+    return tensor_leaves(written)
 
 
 def will_accumulate(leaf: Tensor) -> bool:
@@ -279,110 +234,10 @@ def set_attention_kernels(enabled: Sequence[bool]) -> None:
         getattr(torch.backends.cuda, f"enable_{name}_sdp")(flag)
 
 
-def evaluate(expression: Any, values: Mapping[Any, Any]) -> Any:
-    """A size expression's value. The symbols' values can be ints, SymInts or fx proxies."""
-    if isinstance(expression, int):
-        return expression
-    if expression in values:
-        return values[expression]
-    from torch.utils._sympy.interp import sympy_interp
-    from torch.utils._sympy.reference import PythonReferenceAnalysis
-
-    return sympy_interp(PythonReferenceAnalysis, dict(values), expression)
-
-
-@functools.lru_cache(maxsize=8192)
-def evaluator(expression: Any) -> Callable[[Mapping[str, int]], int]:
-    """Many times faster than `evaluate`, for whole numbers by their symbols' names."""
-    from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
-    from torch.utils._sympy.printers import PythonPrinter
-
-    return functools.partial(
-        eval, compile(PythonPrinter().doprint(expression), "<size>", "eval"), SYMPY_INTERP
-    )
-
-
-def hint(size: Any) -> int:
-    return size if isinstance(size, int) else size.node.hint
-
-
-def symbolic_sizes(hints: Sequence[int]) -> tuple[FakeTensorMode, list[Any]]:
-    """A fake mode with a shape environment of its own, and a size in it for each hint."""
-    from torch._dynamo.source import ConstantSource
-    from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
-
-    env = ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
-    sizes = []
-    for position, hint in enumerate(hints):
-        source = ConstantSource(f"size{position}")
-        create = env.create_symbol if hint > 1 else env.create_unspecified_symbol
-        sizes.append(
-            env.create_symintnode(create(hint, source, DimDynamic.DYNAMIC), hint=hint, source=source)
-        )
-    return FakeTensorMode(shape_env=env, allow_non_fake_inputs=True), sizes
-
-
-def assumptions(mode: FakeTensorMode, sizes: Sequence[Any]) -> Callable[[Sequence[int]], bool]:
-    """A test of whether other sizes meet all that tracing under `mode` has assumed so far."""
-    from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
-
-    assert mode.shape_env is not None
-    text = mode.shape_env.produce_guards_expression(sizes, ignore_static=False) if sizes else None
-    code = compile(text or "True", "<size guards>", "eval")
-    return lambda values: eval(code, SYMPY_INTERP, {"L": {f"t{i}": v for i, v in enumerate(values)}})
-
-
 def functionalised(function: Callable[..., Any]) -> Callable[..., Any]:
     from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
 
     return dispatch_functionalize(function, FunctionalTensorMode())
-
-
-def inductor_decompositions() -> dict[Any, Any]:
-    from torch._inductor import config, decomposition
-
-    with config.patch(_INDUCTOR_SETTINGS):
-        return dict(decomposition.select_decomp_table())
-
-
-def inductor_compile(module: torch.fx.GraphModule, examples: Sequence[Any], mode: FakeTensorMode) -> Any:
-    """Compiled code that empties its list of arguments, and gives every result the strides it was
-    traced with.
-    """
-    from torch._guards import TracingContext, tracing
-    from torch._inductor import compile_fx, config
-    from torch._inductor.virtualized import V
-
-    output = module.graph.output_node()
-    results: Any = output.args[0]
-    output.meta["user_visible_output_idxs"] = [i for i, node in enumerate(results) if node is not None]
-    module.graph.eliminate_dead_code()
-    with config.patch(_INDUCTOR_SETTINGS), tracing(TracingContext(mode)), V.set_fake_mode(mode):
-        return compile_fx.compile_fx_inner(module, examples, is_inference=True, layout_opt=False)
-
-
-def inductor_cache() -> Path:
-    from torch._inductor.runtime.cache_dir_utils import cache_dir
-
-    return Path(cache_dir())
-
-
-def forget_inductors_loads() -> None:
-    from torch._inductor.utils import clear_caches
-
-    clear_caches()
-
-
-def inductor_orders_draws() -> bool:
-    from torch._inductor.fx_passes import post_grad
-
-    return hasattr(post_grad, "_chain_random_ops_for_ordering")
-
-
-def extern_kernels() -> Any:
-    from torch._inductor import select_algorithm
-
-    return select_algorithm.extern_kernels
 
 
 @contextlib.contextmanager
@@ -403,51 +258,3 @@ def untouched_by_caller() -> Iterator[None]:
     finally:
         for pack, unpack in reversed(hooks):
             push_saving_hooks(pack, unpack)
-
-
-class Dynamo:
-    """Dynamo with its own settings, recompile count and memory of sizes, in force only during a call."""
-
-    def __init__(self, function: Callable[..., Any], backend: Callable[..., Any], **settings: Any) -> None:
-        from torch._dynamo import config
-
-        isolated = "isolate_recompiles" in inspect.signature(torch.compile).parameters
-        options: dict[str, Any] = {"isolate_recompiles": True} if isolated else {}
-        if not isolated:
-            # Without isolation every fitted model of one class draws on the same count.
-            settings["recompile_limit"] = settings["accumulated_recompile_limit"]
-        self._settings = config.patch(settings)  # made once: each leaves a context variable behind
-        self._sizes_seen: Any = None
-        with self._settings:
-            self._compiled = torch.compile(function, backend=backend, **options)
-        self.breaks: list[tuple[str, Sequence[Any]]] = []  # the reason, and the user's stack
-
-    def generalise(self, leading_size: int) -> None:
-        """In later captures, a first dimension that has had this size is symbolic."""
-        from torch._dynamo import pgo
-
-        for state in (self._sizes_seen or {}).values():
-            for seen in state.automatic_dynamic.values():
-                if isinstance(seen.size, tuple) and seen.size[:1] == (leading_size,):
-                    seen.size = (pgo.auto_dynamic, *seen.size[1:])
-
-    def __call__(self, *args: Any) -> Any:
-        from torch._dynamo import pgo, utils
-
-        if self._sizes_seen is None:
-            self._sizes_seen = collections.defaultdict(pgo.CodeState)
-        theirs, pgo._CODE_STATE = pgo._CODE_STATE, self._sizes_seen
-        known = len(utils.graph_break_reasons)
-        try:
-            with self._settings:
-                return self._compiled(*args)
-        finally:
-            pgo._CODE_STATE = theirs
-            self.breaks += [(found.reason, found.user_stack) for found in utils.graph_break_reasons[known:]]
-            del utils.graph_break_reasons[known:]
-
-
-def dynamo_setting(name: str) -> Any:
-    from torch._dynamo import config
-
-    return getattr(config, name)

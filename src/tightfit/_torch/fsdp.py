@@ -1,0 +1,48 @@
+"""Reads which weights FSDP2 gathers together, and how."""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Group:
+    """Weights that FSDP2 gathers together. Bytes are of the whole, gathered tensors."""
+
+    sharded: list[Any]
+    gathered: list[Tensor]
+    buffers: list[Tensor]  # that hold the gathered weights
+    weight_bytes: int
+    gradient_bytes: int
+    reduced_bytes: int  # of the gradients, in the type that they are summed in
+    reshards: bool  # after forward
+    reduces: bool
+
+
+def groups_in(modules: Sequence[torch.nn.Module]) -> list[Group]:
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    wrapped: list[Any] = [] if fsdp is None else [m for m in modules if isinstance(m, fsdp.FSDPModule)]
+    found = []
+    for state in dict.fromkeys(module._get_fsdp_state() for module in wrapped):
+        several = hasattr(state, "_fsdp_param_groups")
+        for group in state._fsdp_param_groups if several else filter(None, [state._fsdp_param_group]):
+            params, policy = group.fsdp_params, group.mp_policy
+            sizes = [(p.sharded_param, policy.param_dtype or p.sharded_param.dtype) for p in params]
+            trainable = [(weight.numel(), dtype) for weight, dtype in sizes if weight.requires_grad]
+            found.append(
+                Group(
+                    [p.sharded_param for p in params],
+                    [p._unsharded_param for p in params if hasattr(p, "_unsharded_param")],
+                    [buffer for p in params for buffer in p.all_gather_outputs],
+                    sum(weight.numel() * dtype.itemsize for weight, dtype in sizes),
+                    sum(count * dtype.itemsize for count, dtype in trainable),
+                    sum(count * (policy.reduce_dtype or dtype).itemsize for count, dtype in trainable),
+                    group._reshard_after_forward and group.reshard_after_backward,
+                    group.reduce_grads,
+                )
+            )
+    return found

@@ -1,0 +1,60 @@
+"""Symbolic sizes: making them, evaluating them, and what tracing has assumed about them."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+
+def evaluate(expression: Any, values: Mapping[Any, Any]) -> Any:
+    """A size expression's value. The symbols' values can be ints, SymInts or fx proxies."""
+    if isinstance(expression, int):
+        return expression
+    if expression in values:
+        return values[expression]
+    from torch.utils._sympy.interp import sympy_interp
+    from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+    return sympy_interp(PythonReferenceAnalysis, dict(values), expression)
+
+
+@functools.lru_cache(maxsize=8192)
+def evaluator(expression: Any) -> Callable[[Mapping[str, int]], int]:
+    """Many times faster than `evaluate`, for whole numbers by their symbols' names."""
+    from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
+    from torch.utils._sympy.printers import PythonPrinter
+
+    return functools.partial(
+        eval, compile(PythonPrinter().doprint(expression), "<size>", "eval"), SYMPY_INTERP
+    )
+
+
+def hint(size: Any) -> int:
+    return size if isinstance(size, int) else size.node.hint
+
+
+def symbolic_sizes(hints: Sequence[int]) -> tuple[FakeTensorMode, list[Any]]:
+    """A fake mode with a shape environment of its own, and a size in it for each hint."""
+    from torch._dynamo.source import ConstantSource
+    from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+
+    env = ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
+    sizes = []
+    for position, hint in enumerate(hints):
+        source = ConstantSource(f"size{position}")
+        create = env.create_symbol if hint > 1 else env.create_unspecified_symbol
+        sizes.append(
+            env.create_symintnode(create(hint, source, DimDynamic.DYNAMIC), hint=hint, source=source)
+        )
+    return FakeTensorMode(shape_env=env, allow_non_fake_inputs=True), sizes
+
+
+def assumptions(mode: FakeTensorMode, sizes: Sequence[Any]) -> Callable[[Sequence[int]], bool]:
+    """A test of whether other sizes meet all that tracing under `mode` has assumed so far."""
+    from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
+
+    assert mode.shape_env is not None
+    text = mode.shape_env.produce_guards_expression(sizes, ignore_static=False) if sizes else None
+    code = compile(text or "True", "<size guards>", "eval")
+    return lambda values: eval(code, SYMPY_INTERP, {"L": {f"t{i}": v for i, v in enumerate(values)}})
