@@ -42,6 +42,16 @@ def weighed():
         (nn.Conv3d(8, 8, 3), (1, 8, 32, 32, 32)),
         (nn.ConvTranspose2d(64, 32, 4, 2), (4, 64, 64, 64)),
         (lambda x: nn.Conv2d(16, 16, 3).double()(x.double()), (4, 16, 64, 64)),
+        (lambda x: nn.Bilinear(64, 64, 8)(x, x), (1024, 64)),
+        (lambda x: torch.fft.rfft(x).abs() * torch.fft.rfft(x).angle(), (1024, 1024)),
+        (lambda x: x * x.isinf() * (x.int() > x.double()), (1024, 1024)),
+        (lambda x: x.kthvalue(3).values + x.median(1).values + x.detach().unique()[0], (1024, 1024)),
+        (lambda x: x.sort().values.topk(5).values, (1024 * 1024,)),
+        (lambda x: x[x > 0.01], (64, 128, 128)),
+        (lambda x: x.masked_scatter(x[0] > 0.01, x), (1024, 1024)),
+        (lambda x: x.scatter_reduce(0, x.long(), x, "mean"), (1024, 1024)),
+        (lambda x: torch.linalg.vector_norm(x, dim=1, dtype=torch.double), (1024, 1024)),
+        (lambda x: torch.linalg.svd(x).S.sum() + torch.linalg.matrix_exp(x / 99), (512, 512)),
     ]
     with Weigher() as weigher:
         for function, shape in cases:

@@ -1,5 +1,6 @@
 """Estimates the bytes that a kernel holds for itself while it runs. They err on the high side."""
 
+import functools
 import math
 import re
 from collections.abc import Sequence
@@ -10,23 +11,27 @@ from torch import Tensor, fx
 
 from tightfit import _torch
 from tightfit._torch.symbols import hint
-from tightfit.capture.ops import Expr, Spec
+from tightfit.capture.ops import Expr, Spec, expression_of
 from tightfit.variants.nodes import PRODUCTS, is_part, is_pointwise, is_view, operands, tensors
 
 # They read their inputs through strides, or not at all.
 _READ_IN_PLACE = re.compile(
-    r"cat|stack|clone|copy_?|_to_copy|amax|amin|index|embedding|gather|flip|new_.*|.*_(like|scatter)"
+    r"cat|stack|clone|copy_?|_to_copy|amax|amin|embedding|gather|flip|new_.*|.*_like|(?!masked).*_scatter"
     r"|(slice|select)_backward|constant_pad_nd|(bernoulli|normal|uniform|fill|zero)_?|inductor_.*|lift_fresh_copy|_unsafe_view"
 )
-_ACCUMULATE = {"sum", "mean", "cumsum"}
+_ACCUMULATE = {"sum", "mean", "cumsum", "linalg_vector_norm"}
 # They copy only the inputs that are not contiguous.
 _WANT_CONTIGUOUS = re.compile(
     r"_(log_)?softmax.*|nll_loss.*|.*(layer|batch|group|rms)_norm.*|.*pool.*|.*_pad\dd.*|gelu.*|glu.*"
     r"|native_dropout.*|upsample.*|pixel_.*|im2col|col2im|embedding_dense_backward|_?(unsafe_)?index.*"
-    r"|scatter.*|(arg)?(max|min)|all|any|var(_mean)?|std|linalg_vector_norm|sort|topk|tri[lu]|repeat"
+    r"|scatter(_add)?_?|(arg)?(max|min)|all|any|var(_mean)?|std|tri[lu]|repeat"
     r"|_prelu.*|log_sigmoid.*|grid_sampler.*|(mse|huber|smooth_l1)_loss_backward"
 )
 _SORT_ON_A_GPU = {"sort", "topk", "cumsum", "index_put", "embedding_dense_backward"}
+_INDEXED = re.compile(r"_?(unsafe_)?index(_put(_impl)?_?)?")
+# They rearrange a copy of their input, with the position of each element.
+_SELECT = re.compile(r"kthvalue|mode|_?unique.*|masked_s(catter|elect).*")
+_POSITION_BYTES = 8
 _CHANNEL_BLOCK = 16  # oneDNN pads channels to a multiple of this, except for an image's three
 
 
@@ -64,30 +69,68 @@ def scratch_of(
         return copied + (2 * results[0].nbytes if widened else 0)
     if "attention" in name:
         return (1 if on_cpu else 3) * inputs[0].nbytes if "backward" in name else 0
+    if name == "_trilinear":
+        return _first_product_bytes(args) + sum(spec.nbytes for spec in (*inputs, *results))
     if name in _SORT_ON_A_GPU and not on_cpu:
-        return 3 * inputs[0].nbytes
+        return 3 * inputs[0].nbytes + _mask_positions(name, args)
+    source = inputs[0]
     if name in _ACCUMULATE:
-        source, result = inputs[0], results[0]
-        widened = on_cpu and name == "mean" and source.dtype.itemsize == 2
-        converted = widened or source.dtype != result.dtype
-        return math.prod(source.shape) * max(4, result.dtype.itemsize) if converted else 0
+        widened = on_cpu and name in ("mean", "linalg_vector_norm") and source.dtype.itemsize == 2
+        converted = widened or source.dtype != results[0].dtype
+        return math.prod(source.shape) * max(4, source.dtype.itemsize, results[0].dtype.itemsize) * converted
     copied = sum(spec.nbytes for spec in inputs if not spec.is_row_major)
+    if _INDEXED.fullmatch(name):
+        return _mask_positions(name, args) + (copied if "put" in name else 0)
     if name == "_safe_softmax":
-        return copied + math.prod(inputs[0].shape)  # a mask of the scores that are -inf
+        return copied + math.prod(source.shape)  # a mask of the scores that are -inf
+    if name in ("sort", "topk"):
+        return copied + _sorted_rows_bytes(read[0])
     if _WANT_CONTIGUOUS.fullmatch(name):
         return copied
+    largest = Spec.of(max(read, key=lambda tensor: math.prod(map(hint, tensor.shape)) * tensor.itemsize))
+    if _SELECT.fullmatch(name):
+        return copied + 2 * largest.nbytes + _POSITION_BYTES * math.prod(largest.shape)
+    if "linalg" in name:  # LAPACK's workspace, or the powers in a matrix exponential
+        return copied + (12 if "matrix_exp" in name else 6) * largest.nbytes
     # Most other kernels, such as losses, are a few element-wise steps on whole tensors.
-    largest = max(read, key=lambda tensor: math.prod(map(hint, tensor.shape)) * tensor.itemsize)
-    return copied + 2 * Spec.of(largest).nbytes
+    return copied + 2 * largest.nbytes
 
 
 def _converted(name: str, inputs: Sequence[Spec], result: Spec) -> Expr:
-    """Element-wise CPU kernels first convert their operands to one type."""
+    """Element-wise CPU kernels convert their operands to one type, and make their result in it."""
     if "masked" in name:
         return 0
-    common = result.dtype if "where" in name else torch.promote_types(inputs[0].dtype, result.dtype)
-    converted = [spec for spec in inputs if spec.dtype != common]
-    return sum(math.prod(spec.shape) * common.itemsize for spec in converted[name == "where" :])
+    if name == "isinf":  # it compares the absolute values
+        return inputs[0].nbytes
+    types = (spec.dtype for spec in inputs if spec.shape)
+    common = result.dtype if "where" in name else functools.reduce(torch.promote_types, types, result.dtype)
+    operands = [*inputs[name == "where" :], *([] if result.dtype == torch.bool else [result])]
+    return sum(math.prod(spec.shape) * common.itemsize for spec in operands if spec.dtype != common)
+
+
+def _mask_positions(name: str, args: Sequence[Any]) -> Expr:
+    """Indexing turns a mask into the coordinates of what it selects, which may be everything."""
+    if not _INDEXED.fullmatch(name):
+        return 0
+    masks = [Spec.of(index) for index in args[1] if index is not None and index.dtype == torch.bool]
+    return sum(_POSITION_BYTES * len(mask.shape) * math.prod(mask.shape) for mask in masks)
+
+
+def _sorted_rows_bytes(source: Tensor) -> Expr:
+    """Each CPU thread holds the row that it sorts, as pairs of a value and its position."""
+    sizes = sorted(source.shape, key=hint) or [1]
+    threads = min(torch.get_num_threads(), math.prod(map(hint, sizes[:-1])))
+    return 2 * _POSITION_BYTES * expression_of(sizes[-1]) * threads
+
+
+def _first_product_bytes(args: Sequence[Any]) -> Expr:
+    """`_trilinear` multiplies two of its operands first, for one index of an unrolled dimension at a time."""
+    sizes: dict[int, Expr] = {}
+    for tensor, missing in zip(args[:2], args[3:5], strict=True):
+        dims = (dim for dim in range(tensor.dim() + len(missing)) if dim not in missing)
+        sizes.update(zip(dims, Spec.of(tensor).shape, strict=True))
+    gone = {args[7] if len(args) > 7 else 1, *set(args[5]).intersection(args[6])}
+    return math.prod(size for dim, size in sizes.items() if dim not in gone) * args[0].itemsize
 
 
 def _blocked_bytes(spec: Spec) -> Expr:
