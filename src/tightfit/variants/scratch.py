@@ -76,8 +76,9 @@ def scratch_of(
     source = inputs[0]
     if name in _ACCUMULATE:
         widened = on_cpu and name in ("mean", "linalg_vector_norm") and source.dtype.itemsize == 2
-        converted = widened or source.dtype != results[0].dtype
-        return math.prod(source.shape) * max(4, source.dtype.itemsize, results[0].dtype.itemsize) * converted
+        if not widened and source.dtype == results[0].dtype:
+            return 0
+        return math.prod(source.shape) * max(4, results[0].dtype.itemsize)
     copied = sum(spec.nbytes for spec in inputs if not spec.is_row_major)
     if _INDEXED.fullmatch(name):
         return _mask_positions(name, args) + (copied if "put" in name else 0)
