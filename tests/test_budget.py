@@ -157,3 +157,29 @@ def endings():
 def test_a_sum_inside_and_a_mean_square_outside_stay_within_the_plan():
     for measured, predicted in witnessed(endings):
         assert 0.8 * predicted < measured <= predicted + MiB
+
+
+def uncaptured():
+    cases = [
+        (nn.Conv2d(3, 3, 3), lambda layer, x: layer(x), (8, 3, 512, 64)),
+        (nn.Conv2d(16, 16, 3).double(), lambda layer, x: layer(x.double()), (8, 16, 64, 64)),
+        (nn.Bilinear(64, 64, 8), lambda layer, x: layer(x, x), (2048, 64)),
+        (nn.Identity(), lambda _, x: x[x > -9], (64, 256, 64)),
+        (nn.Identity(), lambda _, x: x.logsumexp(1), (64, 512, 64)),
+    ]
+    rows = []
+    for layer, function, shape in cases:
+        opaque = torch.compiler.disable(function)
+        model = models.Net(
+            lambda net, x, f=opaque: f(net.layer, net.first(x)).sum(), first=nn.Linear(64, 64), layer=layer
+        )
+        x, model = models.random(*shape), tightfit.fit(model, "min")
+        for _ in range(3):
+            growth = peak_growth(lambda model=model, x=x: model(x).backward())
+        rows.append((growth + x.nbytes, tightfit.plan_of(model).peak))
+    return rows
+
+
+def test_the_scratch_of_uncaptured_kernels_is_in_the_plan():
+    for measured, predicted in witnessed(uncaptured):
+        assert 0.6 * predicted < measured <= predicted + MiB

@@ -3,7 +3,7 @@
 import weakref
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +20,13 @@ from tightfit.runtime.spill import Spill
 # A loss outside the fitted call may hold this many tensors of its input's size, in forward and in
 # backward, in at least fp32. A cross-entropy's backward takes three, and a mean square's four.
 _LOSS_COPIES = (3, 4)
+
+
+class Scratch(NamedTuple):
+    """What an eager operation's kernels take for themselves."""
+
+    forward_bytes: int = 0
+    backward_bytes: int = 0
 
 
 class Notes:
@@ -47,15 +54,17 @@ class Notes:
         if self._peak_bytes or self._backward_bytes:
             self._add(Stretch("eager code", max(self._peak_bytes, self.account.nbytes), self._backward_bytes))
 
-    def eager_operation(self, read: Sequence[Tensor], made: Sequence[Tensor]) -> None:
+    def eager_operation(self, read: Sequence[Tensor], made: Sequence[Tensor], scratch: Scratch) -> None:
         known = {_torch.storage_id(tensor) for tensor in read}
         fresh = [tensor for tensor in made if _torch.storage_id(tensor) not in known]
         before = self.account.nbytes
         for tensor in fresh:
             self.ledger.adopt(tensor, self.account, self.calls)
-        if self.account.nbytes > before:
-            self._peak_bytes = max(self._peak_bytes, self.account.nbytes)
-            self.largest_step_bytes = max(self.largest_step_bytes, self.account.nbytes - before)
+        if not made or made[0].device != self.ledger.device:
+            scratch = Scratch()
+        if (peak_bytes := self.account.nbytes + scratch.forward_bytes) > before:
+            self._peak_bytes = max(self._peak_bytes, peak_bytes)
+            self.largest_step_bytes = max(self.largest_step_bytes, peak_bytes - before)
         if self.spill is not None:
             self.spill.follow(made)
         sources = [tensor for tensor in read if tensor.requires_grad]
@@ -69,8 +78,9 @@ class Notes:
             # Its tangent, its gradients, and as much again for sums and copies. A weight's gradient
             # is a leaf's.
             flowing = [t for t in (*sources, *made) if t.grad_fn is not None or not t.requires_grad]
+            flowing = [t for t in flowing if t.is_floating_point() or t.is_complex()]
             own = sum(t.nbytes for t in flowing if t.device == self.ledger.device and not _of_a_weight(t))
-            self._backward_bytes = max(self._backward_bytes, 1, own + own // 2)
+            self._backward_bytes = max(self._backward_bytes, 1, own + max(own // 2, scratch.backward_bytes))
 
     @property
     def passing_bytes(self) -> int:
@@ -85,7 +95,7 @@ class Notes:
     def played(self, name: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor], ns: int) -> None:
         """To the rest of the step, a recording is one eager operation."""
         self.end_stretch()
-        self.eager_operation(inputs, outputs)
+        self.eager_operation(inputs, outputs, Scratch())
         self._add(Stretch(name, self.account.nbytes, self._backward_bytes, "CUDA graph", ns))
 
     def _gradient(self, tensor: Tensor, start: int, stop: int) -> None:

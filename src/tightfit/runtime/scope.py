@@ -23,7 +23,7 @@ from tightfit.runtime.bound import Bound
 from tightfit.runtime.cells import Cell
 from tightfit.runtime.governor import Governor
 from tightfit.runtime.ledger import ledger_of
-from tightfit.runtime.notes import Notes
+from tightfit.runtime.notes import Notes, Scratch
 from tightfit.runtime.run import Run
 from tightfit.runtime.script import part_of
 
@@ -143,13 +143,13 @@ class Scope:
                 self.inputs[id(tensor)] = tensor
         return bool(new)
 
-    def ran_eagerly(self, read: list[Tensor], made: list[Tensor]) -> None:
+    def ran_eagerly(self, read: list[Tensor], made: list[Tensor], scratch: Scratch) -> None:
         plain_read, plain_made = ([t for t in ts if _torch.has_plain_storage(t)] for ts in (read, made))
         new = self.note_read(
             [tensor for tensor in read if _torch.base_of(tensor) is tensor and not tensor.is_sparse]
         )
         before = self.notes.account.nbytes
-        self.notes.eager_operation(plain_read, plain_made)
+        self.notes.eager_operation(plain_read, plain_made, scratch)
         if any(tensor.requires_grad for tensor in read):
             self.fitted.note_eager_code()
         if new or self.notes.account.nbytes > before:

@@ -8,10 +8,13 @@ import torch
 from torch import Tensor
 
 from tightfit import _torch
+from tightfit.runtime.notes import Scratch
+from tightfit.variants.scratch import backward_scratch_of, scratch_of
 
 if TYPE_CHECKING:
     from tightfit.runtime.scope import Scope
 
+_SMALL_BYTES = 1 << 16  # below this, estimating a kernel's scratch takes longer than running it
 _NOT_THE_USERS = (
     os.path.dirname(os.path.dirname(__file__)),
     *(f"{torch.__path__[0]}{os.sep}{p}" for p in ("_", "utils", "autograd", "nn/functional")),
@@ -23,6 +26,16 @@ def users_line() -> str:
     while frame.f_back is not None and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
         frame = frame.f_back
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def _scratch(func: Any, args: Any, read: list[Tensor], made: list[Tensor]) -> Scratch:
+    tensors = (*read, *made)
+    if not (made and isinstance(func, _torch.OpOverload) and all(map(_torch.has_plain_storage, tensors))):
+        return Scratch()
+    if func.is_view or sum(tensor.nbytes for tensor in tensors) < _SMALL_BYTES:
+        return Scratch()
+    forward_bytes = scratch_of(func, args, read, made, torch.Tag.pointwise in func.tags)
+    return Scratch(forward_bytes, backward_scratch_of(func, args, made[0], forward_bytes))
 
 
 class Tracker(_torch.TorchDispatchMode):
@@ -49,5 +62,6 @@ class Tracker(_torch.TorchDispatchMode):
         for tensor in _torch.written_by(func, args, kwargs):
             self._scope.before_write(tensor)
         result = func(*args, **kwargs)
-        self._scope.ran_eagerly(read, _torch.tensor_leaves(result))
+        made = _torch.tensor_leaves(result)
+        self._scope.ran_eagerly(read, made, _scratch(func, args, read, made))
         return result

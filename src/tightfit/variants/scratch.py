@@ -56,8 +56,10 @@ def scratch_of(
     on_cpu = results[0].device.type == "cpu"
     if pointwise and not (on_cpu and name.startswith("gelu")):  # oneDNN wants contiguous operands
         return _converted(name, inputs, results[0]) if on_cpu else 0
-    if name in ("convolution", "convolution_backward") and on_cpu:
-        return _convolution_on_cpu(args, returned, backward=name != "convolution")
+    if name == "convolution" and on_cpu:
+        return _convolution_on_cpu(args[:2], returned[0], args[3:9], gradients=None)
+    if name == "convolution_backward" and on_cpu:
+        return _convolution_on_cpu(args[1:3], args[0], args[4:10], gradients=args[10])
     if "convolution" in name or "rnn" in name:
         # Kernels copy everything into a layout of their own, or ask for a workspace of about that size.
         return sum(spec.nbytes for spec in (*inputs, *results))
@@ -95,6 +97,17 @@ def scratch_of(
         return copied + (12 if "matrix_exp" in name else 6) * largest.nbytes
     # Most other kernels, such as losses, are a few element-wise steps on whole tensors.
     return copied + 2 * largest.nbytes
+
+
+def backward_scratch_of(target: Any, args: Sequence[Any], result: Tensor, forward_bytes: int) -> int:
+    """For uncaptured code, whose backward is never seen. Most take about as much as their forward."""
+    name = _torch.operator_name(target)
+    if name == "convolution" and result.device.type == "cpu":
+        gradients = [tensor.requires_grad for tensor in args[:2]]
+        return _convolution_on_cpu(args[:2], result, args[3:9], gradients) + result.nbytes
+    if name == "_trilinear":  # the gradient of its first operand, in whose place the tangent stands
+        return _first_product_bytes((result, *args[1:3], args[6], *args[4:6], args[3])) + forward_bytes
+    return forward_bytes
 
 
 def _converted(name: str, inputs: Sequence[Spec], result: Spec) -> Expr:
@@ -139,9 +152,12 @@ def _blocked_bytes(spec: Spec) -> Expr:
     return math.prod((batch, channels + -channels % _CHANNEL_BLOCK, *space)) * spec.dtype.itemsize
 
 
-def _convolution_on_cpu(args: Sequence[Any], returned: Sequence[Tensor], backward: bool) -> Expr:
-    given, settings = (args[1:3], args[4:10]) if backward else (args[:2], args[3:9])
-    source, weight, result = map(Spec.of, (*given, args[0] if backward else returned[0]))
+def _convolution_on_cpu(
+    given: Sequence[Tensor], output: Tensor, settings: Sequence[Any], gradients: Sequence[bool] | None
+) -> Expr:
+    """`given` is the input and the weight. `gradients` says which of theirs a backward makes."""
+    source, weight, result = map(Spec.of, (*given, output))
+    backward = gradients is not None
     transposed = settings[3]
     shapes = [list(map(hint, tensor.shape)) for tensor in given]
     hinted = _torch.tree_map_only(torch.SymInt, hint, list(settings))
@@ -149,7 +165,7 @@ def _convolution_on_cpu(args: Sequence[Any], returned: Sequence[Tensor], backwar
         batch, _, *space = (source if transposed else result).shape
         patches = math.prod((batch, *space, *weight.shape[1:])) * source.dtype.itemsize
         return patches + source.nbytes + result.nbytes
-    plain = shapes[0][1] <= 3 and not (transposed or (backward and args[10][0]))
+    plain = shapes[0][1] <= 3 and not (transposed or (gradients and gradients[0]))
     copies = (source.nbytes if plain else _blocked_bytes(source)) + _blocked_bytes(result) * (1 + transposed)
     if backward and not result.is_row_major:  # it is made contiguous first
         copies += result.nbytes
