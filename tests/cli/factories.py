@@ -66,3 +66,7 @@ def failing():
 
 def number():
     return 3
+
+
+def mismatched():
+    return nn.Sequential(nn.Linear(8, 16), nn.Linear(8, 16))

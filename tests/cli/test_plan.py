@@ -1,4 +1,7 @@
 import json
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -106,6 +109,7 @@ def test_an_absent_gpu_is_planned_for_and_the_assumptions_are_told(plan):
         (["stack", "--budget", "lots"], 1, "--budget='lots' is not a size"),
         (["stack", "--steps", "1", "--ranks", "2"], 1, "cannot measure --ranks 2"),
         (["stack", "--offload", "host"], 1, "--offload host is for --device cuda"),
+        (["stack", "--offload", "hots"], 1, "must be host, none or a directory that exists"),
         (["stack", "--report", "plan.txt"], 1, "must end in one of .html"),
         (["stack", "--report", "nowhere/plan.html"], 1, "folder that does not exist"),
         (["cli.factories:missing"], 1, "has no attribute 'missing'"),
@@ -122,6 +126,49 @@ def test_a_mistake_gets_one_line(plan, monkeypatch, tmp_path, arguments, status,
     monkeypatch.syspath_prepend(tmp_path)  # so that the command's own change to the path is undone
     printed = plan(*arguments, "--device", "cpu", status=status)
     assert not printed.out and printed.err.count("\n") == 1 and reason in printed.err
+
+
+SMALL = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 128}
+
+
+def folder_for(folder, kind, **changes):
+    config = kind.config_class(**SMALL, max_position_embeddings=64, architectures=[kind.__name__], **changes)
+    config.save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize(("kind", "most"), [(hf.OPTForCausalLM, 64), (hf.RobertaForMaskedLM, 62)])
+def test_a_length_beyond_the_learnt_positions_is_refused(plan, tmp_path, kind, most):
+    printed = plan(folder_for(tmp_path, kind), "--length", most + 1, "--device", "cpu", status=1)
+    assert f"the {most} positions" in printed.err
+    model = kind(kind.config_class.from_pretrained(tmp_path))
+    model(torch.full((1, most), 5))
+    with pytest.raises((IndexError, RuntimeError)):
+        model(torch.full((1, most + 1), 5))
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        (hf.BertForSequenceClassification, {"num_labels": 5, "problem_type": "multi_label_classification"}),
+        (hf.LlamaForSequenceClassification, {"intermediate_size": 64}),
+    ],
+)
+def test_classifiers_get_batches_that_they_can_train_on(plan, tmp_path, kind, changes):
+    arguments = ("--batch", 2, "--length", 16, "--budget", "min", "--device", "cpu", "--steps", 1, "--json")
+    assert plan(folder_for(tmp_path, kind, **changes), *arguments)["measured"]
+
+
+def test_quantization_is_not_passed_over_in_silence(plan, tmp_path):
+    folder_for(tmp_path, hf.LlamaForCausalLM, quantization_config={"quant_method": "bitsandbytes"})
+    printed = plan(tmp_path, "--length", 16, "--budget", "min", "--device", "cpu")
+    assert "the plan is for unquantized weights" in printed.err
+
+
+def test_an_error_inside_the_model_gets_one_line_from_the_real_command():
+    command = [sys.executable, "-m", "tightfit.cli", "plan", "cli.factories:mismatched", "--device", "cpu"]
+    child = subprocess.run(command, cwd=Path(__file__).parent.parent, capture_output=True, text=True)
+    assert child.returncode == 1 and child.stderr.count("\n") == 1 and "cannot run" in child.stderr
 
 
 @given(st.integers(1, 300), st.integers(0, 10**6), st.integers(0, 500), st.integers(0, 3))

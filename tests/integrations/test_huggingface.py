@@ -88,6 +88,7 @@ def stock(tmp_path_factory):
     return run
 
 
+@pytest.mark.filterwarnings("error:.*config.json differed")
 def test_two_fitted_ranks_shard_clip_and_rotate_and_one_process_resumes(stock, tmp_path):
     for run in shared(2).run(train, tmp_path, budget="min", save_total_limit=4):
         assert_same_run(run, stock)
@@ -201,3 +202,60 @@ def test_resuming_with_another_total_batch_warns(tmp_path):
     train(tmp_path, max_steps=1)
     with pytest.warns(UserWarning, match="saved with 8 samples a step, and this run has 4"):
         train(tmp_path, True, max_steps=2, gradient_accumulation_steps=1)
+
+
+def then_the_stock_trainer(folder, kind):
+    model = language_model()
+    with launched():
+        trainers = [
+            trainer_for(folder, model, each, max_steps=2, save_strategy="no") for each in (kind, hf.Trainer)
+        ]
+        for trainer in trainers:
+            trainer.train()
+    return weights_of(model)
+
+
+def test_after_training_the_model_is_plain_again(tmp_path):
+    ours, theirs = (
+        shared(2).run(then_the_stock_trainer, tmp_path, kind)[0] for kind in (Trainer, hf.Trainer)
+    )
+    assert_same_weights(ours, theirs)
+
+
+def test_an_overwritten_folder_never_resumes_the_run_that_was_there_before(stock, tmp_path):
+    train(tmp_path, learning_rate=0.5, max_steps=2)
+    train(tmp_path, kind=hf.Trainer)
+    assert_same_run(train(tmp_path / "resumed", tmp_path / "checkpoint-2"), stock)
+    other = train(tmp_path, learning_rate=0.05, max_steps=2)
+    assert_same_run(
+        train(tmp_path / "resumed", tmp_path / "checkpoint-1", learning_rate=0.05, max_steps=2), other
+    )
+    train(tmp_path, max_steps=2, save_only_model=True)
+    with pytest.raises(tightfit.CheckpointError, match="save_only_model"):
+        train(tmp_path, tmp_path / "checkpoint-2")
+
+
+class Swapping(hf.TrainerCallback):
+    """After the first step it freezes the queries' adapters."""
+
+    def on_step_begin(self, args, state, control, model=None, **_):
+        for name, parameter in model.named_parameters():
+            if state.global_step and "q_proj" in name:
+                parameter.requires_grad_(False)
+
+
+def test_an_adapter_that_was_frozen_during_training_is_in_the_checkpoint(tmp_path):
+    options = {"lora": True, "own": {"callbacks": [Swapping()]}, "max_steps": 3}
+    whole = train(tmp_path, **options)
+    assert_same_run(train(tmp_path / "resumed", tmp_path / "checkpoint-2", **options), whole)
+
+
+def test_label_smoothing_reads_the_logits(tmp_path):
+    def smoothed(model):
+        trainer_for(tmp_path, model, hf.Trainer, label_smoothing_factor=0.1, max_steps=2).train()
+        return weights_of(model)
+
+    fitted = tightfit.fit(language_model(), "min", outputs=["loss", "logits"])
+    assert_same_weights(smoothed(fitted), smoothed(language_model()))
+    with pytest.raises(ValueError, match="name the fields that it reads, such as 'logits'"):
+        smoothed(tightfit.fit(language_model(), "min", outputs=["loss"]))

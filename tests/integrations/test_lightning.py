@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from integrations.jobs import assert_same_weights, launched, names_in, weights_of
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import BaseFinetuning, Callback, ModelCheckpoint
 from lightning.pytorch.plugins import AsyncCheckpointIO, MixedPrecision
 from ranks import shared
 from torch.utils.data import DataLoader
@@ -269,3 +269,93 @@ def test_refusals(tmp_path):
         TightfitStrategy(sharding={"max_grad_norm": 1.0})
     with pytest.raises(ValueError, match="AsyncCheckpointIO would not be used"):
         train(tmp_path, plugins=[AsyncCheckpointIO()])
+
+
+class Restarting(Callback):
+    def on_train_epoch_start(self, trainer, module):
+        if trainer.current_epoch == 1:
+            trainer.strategy.setup_optimizers(trainer)
+
+
+def restarted(folder, **options):
+    return train(
+        folder, callbacks=[Restarting()], enable_checkpointing=False, gradient_clip_val=None, **options
+    )
+
+
+def test_optimizers_that_a_callback_sets_up_anew_are_sharded_too(tmp_path):
+    expected = restarted(tmp_path, strategy="auto")
+    for run in shared(2).run(restarted, tmp_path, own={"sharding": {"stage": 2}}):
+        assert_same_run(run, expected)
+
+
+class Thawing(BaseFinetuning):
+    def freeze_before_training(self, module):
+        self.freeze(first_layer(module))
+
+    def finetune_function(self, module, epoch, optimizer):
+        if epoch == 1:
+            self.unfreeze_and_add_param_group(first_layer(module), optimizer)
+
+
+def first_layer(module):
+    return next(each for each in module.modules() if isinstance(each, torch.nn.Linear))
+
+
+class PartlyFrozen(Regression):
+    def configure_optimizers(self):
+        return torch.optim.SGD([p for p in self.parameters() if p.requires_grad], 2.0, momentum=0.9)
+
+
+def thawed(folder, resume=None, **options):
+    callbacks = [Thawing(), ModelCheckpoint(folder, "{step}", save_top_k=-1)]
+    return train(folder, resume, kind=PartlyFrozen, callbacks=callbacks, **options)
+
+
+def test_a_fine_tuning_callback_resumes_after_it_has_unfrozen_a_layer(tmp_path):
+    thawed(tmp_path / "stock", strategy="auto", max_epochs=2)
+    expected = thawed(tmp_path / "stock", tmp_path / "stock/step=4.ckpt", strategy="auto")
+    thawed(tmp_path, max_epochs=2)
+    for run in shared(2).run(thawed, tmp_path / "resumed", tmp_path / "step=4.ckpt"):
+        assert_same_run(run, expected)
+
+
+def test_saving_to_a_link_leaves_its_target_alone(tmp_path):
+    for last, epochs in (("link", 1), (True, 2)):
+        callback = ModelCheckpoint(
+            tmp_path, "{step}", save_last=last, save_top_k=-1, enable_version_counter=False
+        )
+        train(tmp_path, tightfit.latest(tmp_path), callbacks=[callback], max_epochs=epochs)
+    steps = {name: tightfit.load(tmp_path / name)["lightning"]["global_step"] for name in names_in(tmp_path)}
+    assert steps == {"step=2.ckpt": 2, "step=4.ckpt": 4, "last.ckpt": 4}
+
+
+def gradients_after_training(folder, precision):
+    module = Regression()
+    with launched():
+        trainer = trainer_for(folder, TightfitStrategy(), max_epochs=1, precision=precision)
+        trainer.fit(module, loader(trainer))
+    if trainer.is_global_zero:  # alone, so it must not communicate
+        for _ in range(2):
+            module.loss(models.rows(4).to(module.dtype)).backward()
+        return {(type(p.grad), p.grad.dtype) for p in module.parameters()}
+
+
+def test_after_training_backward_is_plain_again(tmp_path):
+    assert shared(2).run(gradients_after_training, tmp_path / "a", 32)[0] == {(torch.Tensor, torch.float32)}
+    assert gradients_after_training(tmp_path / "b", "bf16-true") == {(torch.Tensor, torch.bfloat16)}
+
+
+def test_what_a_sharded_optimizer_cannot_do_is_explained(tmp_path):
+    class Reading(Regression):
+        def on_load_checkpoint(self, checkpoint):
+            checkpoint["optimizer_states"][0]["param_groups"]
+
+    module = Regression()
+    optimizer = torch.optim.SGD(module.parameters(), 0.1)
+    module.configure_optimizers = lambda: optimizer
+    train(tmp_path, kind=lambda: module, max_epochs=1)
+    with pytest.raises(ValueError, match="build a new optimizer for each run"):
+        train(tmp_path, kind=lambda: module)
+    with pytest.raises(TypeError, match="on_load_checkpoint cannot read 'param_groups'"):
+        train(tmp_path, tightfit.latest(tmp_path), kind=Reading)

@@ -43,6 +43,7 @@ named_in_traces = torch._C._profiler._RecordFunctionFast  # nearly free while no
 next_node_order = torch.autograd._get_sequence_nr
 
 # What fake tensors raise where a number or a size depends on their values.
+TRACING_LOGGERS = ("torch._dynamo", "torch._subclasses")
 NEEDS_VALUES = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
 # Calls that Dynamo records only to change a global setting, or that do nothing that matters here.
 SETTERS = {

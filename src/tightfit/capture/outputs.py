@@ -45,9 +45,10 @@ def selected(result: Any, names: tuple[str, ...]) -> Any:
     for name in names:
         if name not in fields:
             raise ValueError(f"fit: outputs has {name!r}, but forward returned only {', '.join(fields)}")
-        if fields[name] is None:
-            raise ValueError(
-                f"fit: outputs has {name!r}, but forward returned None for it; did it get labels?"
-            )
+    if names and all(fields[name] is None for name in names):
+        raise ValueError(
+            f"fit: outputs has {names[0]!r}, but forward returned None for it; did it get labels? "
+            "If the caller computes the loss, name the fields that it reads, such as 'logits'"
+        )
     kept = {name: value if name in names else None for name, value in fields.items()}
     return kept if type(result) is dict else type(result)(**kept)

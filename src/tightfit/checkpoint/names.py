@@ -105,7 +105,9 @@ def _holders(node: Any, path: str, ancestors: tuple[int, ...]) -> Iterator[tuple
     if len(ancestors) > MAX_DEPTH or id(node) in ancestors:
         return  # whoever walks the state next reports this
     for name, child in node.items() if isinstance(node, Mapping) else enumerate(node):
-        if isinstance(child, nn.Module) or (isinstance(child, torch.Tensor) and child.requires_grad):
+        if isinstance(child, nn.Module | nn.Parameter) or (
+            isinstance(child, torch.Tensor) and child.requires_grad
+        ):
             yield join(path, name), child
         elif isinstance(child, dict | list | tuple):
             yield from _holders(child, join(path, name), (*ancestors, id(node)))

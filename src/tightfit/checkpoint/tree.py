@@ -79,7 +79,9 @@ def as_seen_by(rank: int, state: dict[Any, Any], varying: dict[Any, list[str]]) 
             varying.setdefault(names[0], []).append(reduce(join, names, ""))
             return resolve(node.values[rank % len(node.values)], names)
         if isinstance(node, Stateful):
-            return Stateful(node.kind, resolve(node.state, names), resolve(node.about, names))
+            # Facts about an object are not its state, and need not agree: `save_pretrained` edits a config.
+            about = as_seen_by(rank, {"": node.about}, {})[""]
+            return Stateful(node.kind, resolve(node.state, names), about)
         if isinstance(node, dict):
             return type(node)({name: resolve(child, (*names, name)) for name, child in node.items()})
         if type(node) in (list, tuple):

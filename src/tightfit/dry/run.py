@@ -104,9 +104,9 @@ class DryRun(Fitted):
             with _torch.without_dispatch_modes():
                 return sampled_kind(mask, recipe, self._values_of)
         except _Unknown:
+            mask_name = f"the attention mask at {recipe.op.where}" if recipe.op.where else "an attention mask"
             warnings.warn(
-                f"the attention mask at {recipe.op.where} depends on values that only a real step has, "
-                "so the plan is for a dense mask",
+                f"{mask_name} depends on values that only a real step has, so the plan is for a dense mask",
                 stacklevel=1,
             )
             return masks.Kind.OTHER

@@ -42,6 +42,7 @@ except ModuleNotFoundError as error:
 
 __all__ = ["Trainer"]
 
+_PREPARED = "_is_accelerate_prepared"
 # If one of these were renamed, our version would never be called, and training would go wrong in silence.
 _OVERRIDDEN = (
     "_wrap_model",
@@ -78,6 +79,7 @@ class Trainer(transformers.Trainer):
         self._policy = checkpoint_policy
         self._sharded: ShardedOptimizer | None = None
         self._resumed_random: dict[str, Any] | None = None
+        self._trained: set[str] = set()  # the parameters of a PEFT model that have ever been trainable
         super().__init__(*args, **kwargs)
         self._refuse_conflicts()
 
@@ -115,17 +117,17 @@ class Trainer(transformers.Trainer):
         while isinstance(optimizer, accelerate.optimizer.AcceleratedOptimizer):
             optimizer = optimizer.optimizer
         assert optimizer is not None
-        if optimizer is not self._sharded:
-            self._sharded = self._sharding.apply(optimizer, model)
+        self._sharded = self._sharding.apply(optimizer, model)
         # Placing it would take all of the state to the device, even that which is kept on the host.
         self.optimizer = self.accelerator.prepare_optimizer(self._sharded, device_placement=False)
         # This mode adds autocast and no DDP. `prepare` leaves alone what has the mark.
         model = self.accelerator.prepare_model(model, evaluation_mode=True)
         for prepared in (model, self.optimizer):
-            setattr(prepared, "_is_accelerate_prepared", True)  # noqa: B010
+            setattr(prepared, _PREPARED, True)
         return model
 
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
+        self._note_trainable()
         steps = self._sharded is None or self.accelerator.sync_gradients
         with nullcontext() if steps else self._sharding.accumulating(self._optimizer()):
             return super().training_step(*args, **kwargs)
@@ -147,22 +149,29 @@ class Trainer(transformers.Trainer):
 
     # Saving
 
+    def _note_trainable(self) -> None:
+        if self.model is not None and getattr(self.model, "peft_config", None):
+            self._trained.update(name for name, param in self.model.named_parameters() if param.requires_grad)
+
     def _live_state(self) -> dict[str, Any]:
         assert self.model is not None
+        self._note_trainable()
         state = {
-            "model": _what_training_changes(self.model),
+            "model": _what_training_changes(self.model, self._trained),
             "optimizer": self._optimizer(),
             "scheduler": self.lr_scheduler,
         }
         return state if self.accelerator.scaler is None else {**state, "scaler": self.accelerator.scaler}
 
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
+        run = Path(self._get_output_dir(trial))
+        folder = run / f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}"
         if self.args.save_only_model:  # nothing in it is sharded, and nothing resumes from it
+            if self.args.should_save:
+                history.remove(folder)  # or an earlier run's state would pass for that of these weights
             return super()._save_checkpoint(model, trial)
         if self.hp_search_backend is None and trial is None:
             self.store_flos()
-        run = Path(self._get_output_dir(trial))
-        folder = run / f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}"
         best = run / f"{PREFIX_CHECKPOINT_DIR}-{self.state.best_global_step}"
         if best == folder or (best / MANIFEST).exists():
             self.state.best_model_checkpoint = str(best)
@@ -171,6 +180,7 @@ class Trainer(transformers.Trainer):
         extras = {
             "step": self.state.global_step,
             "batch_size": self.get_total_train_batch_size(self.args),
+            "trained": sorted(self._trained),
             "random": _random_state(self.args.device),
         }
         save(folder, self._live_state() | extras, policy=self._policy)
@@ -179,6 +189,8 @@ class Trainer(transformers.Trainer):
         everyone().together("Trainer (removing old checkpoints)", lambda: self._rotate(run))
 
     def _write_stock_files(self, folder: Path) -> None:
+        if self.args.should_save:
+            (folder / OPTIMIZER_NAME).unlink(missing_ok=True)  # of an earlier run, by the stock Trainer
         self.save_model(str(folder), _internal_call=True)
         if not self.args.should_save:
             return
@@ -227,7 +239,12 @@ class Trainer(transformers.Trainer):
             resume_from_checkpoint = os.fspath(resume_from_checkpoint)
             _require_resumable(Path(resume_from_checkpoint))
         self._resumed_random = None
-        return super().train(resume_from_checkpoint, *args, **kwargs)
+        try:
+            return super().train(resume_from_checkpoint, *args, **kwargs)
+        finally:
+            self._sharding.end()
+            if self.accelerator.num_processes > 1:  # with the mark, a stock Trainer would add no DDP
+                vars(self.model).pop(_PREPARED, None)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
         """Our weights are loaded later, with the optimizer, so that a mismatch in either changes neither."""
@@ -237,6 +254,7 @@ class Trainer(transformers.Trainer):
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if checkpoint is None or not _is_ours(checkpoint):
             return super()._load_optimizer_and_scheduler(checkpoint)
+        self._trained.update(load(checkpoint, {"trained": None})["trained"])
         state = load(checkpoint, {**self._live_state(), "random": None})
         self._resumed_random = state["random"]
         batch_size = self.get_total_train_batch_size(self.args)
@@ -255,13 +273,14 @@ class Trainer(transformers.Trainer):
 
 
 def _is_ours(folder: str | Path) -> bool:
-    return Path(folder, MANIFEST).exists()
+    """Our saves remove the stock Trainer's optimizer, so a folder that has both was last written by that."""
+    return Path(folder, MANIFEST).exists() and not Path(folder, OPTIMIZER_NAME).exists()
 
 
 def _checkpoints_in(run: Path) -> list[Path]:
     """Newest first. Whatever else the user has saved there is not ours to resume from or remove."""
     prefix = f"{PREFIX_CHECKPOINT_DIR}-"
-    folders = map(Path, history.committed(run))
+    folders = filter(_is_ours, map(Path, history.committed(run)))
     return [path for path in folders if path.name.startswith(prefix) and path.name[len(prefix) :].isdigit()]
 
 
@@ -278,13 +297,13 @@ def _require_resumable(folder: Path) -> None:
         )
 
 
-def _what_training_changes(model: nn.Module) -> nn.Module | dict[str, Tensor]:
+def _what_training_changes(model: nn.Module, trained: set[str]) -> nn.Module | dict[str, Tensor]:
     """All of a model, but of one with PEFT adapters not the frozen weights, which are nearly all of it."""
     if not getattr(model, "peft_config", None):
         return model
     persistent = model.state_dict().keys()
     buffers = {name: buffer for name, buffer in model.named_buffers() if name in persistent}
-    return {name: param for name, param in model.named_parameters() if param.requires_grad} | buffers
+    return {name: param for name, param in model.named_parameters() if name in trained} | buffers
 
 
 def _random_state(device: torch.device) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from fsspec.core import url_to_fs  # type: ignore[import-untyped]
 from torch.optim import Optimizer
@@ -55,6 +55,12 @@ class _Unread:
     path: str | Path
     index: int
 
+    def __getitem__(self, key: object) -> NoReturn:
+        raise TypeError(
+            f"TightfitStrategy: on_load_checkpoint cannot read {key!r} of an optimizer's state, which is "
+            "loaded later, in shares; change the optimizer itself, in on_train_start"
+        )
+
 
 class TightfitStrategy(DDPStrategy):
     """Launches processes as `DDPStrategy` does, and shards each optimizer of `configure_optimizers`.
@@ -80,6 +86,7 @@ class TightfitStrategy(DDPStrategy):
                     f"TightfitStrategy: there is no argument {name!r}; it takes sharding, checkpoint_policy, "
                     f"{', '.join(_LAUNCH_OPTIONS)}"
                 )
+        self._is_fitting = False
         super().__init__(**launch)
         self._sharding = Sharding(sharding, "TightfitStrategy", "Trainer(gradient_clip_val=...)")
         self._policy = checkpoint_policy
@@ -90,23 +97,40 @@ class TightfitStrategy(DDPStrategy):
     def configure_ddp(self) -> None:
         """The sharded optimizers broadcast the weights and average the gradients."""
 
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        return self._optimizers
+
+    @optimizers.setter
+    def optimizers(self, optimizers: list[Optimizer]) -> None:
+        """A callback may replace them during training. On a plain one, the ranks would drift apart."""
+        if self._is_fitting:
+            assert self.lightning_module is not None
+            optimizers = [
+                self._sharding.apply(_unwrapped(each), self.lightning_module) for each in optimizers
+            ]
+        DDPStrategy.optimizers.__set__(self, optimizers)  # type: ignore[attr-defined]
+
     def setup(self, trainer: Trainer) -> None:
         if type(self.checkpoint_io) is not TorchCheckpointIO:
             raise ValueError(
                 f"TightfitStrategy: it writes checkpoints from all ranks, so the plugin "
                 f"{type(self.checkpoint_io).__name__} would not be used; remove it"
             )
+        self._is_fitting = False
         super().setup(trainer)
         if trainer.state.fn != TrainerFn.FITTING:
             return
         # Only now: the base class has moved the optimizers' state to the device, where ours may not belong.
-        assert self.lightning_module is not None
-        self.optimizers = [self._sharding.apply(each, self.lightning_module) for each in self.optimizers]
+        self._is_fitting = True
+        self.optimizers = self.optimizers
         # Clipping belongs to the precision plugin, which the user chooses and which reads whole gradients.
         vars(self.precision_plugin).update(clip_grad_by_norm=_clip_norm, clip_grad_by_value=_clip_values)
         self._has_trained = False
 
     def teardown(self) -> None:
+        self._is_fitting = False
+        self._sharding.end()
         for name in ("clip_grad_by_norm", "clip_grad_by_value"):
             vars(self.precision_plugin).pop(name, None)
         super().teardown()
@@ -155,6 +179,8 @@ class TightfitStrategy(DDPStrategy):
                 "TightfitStrategy: save_checkpoint takes no storage_options; "
                 "set them in fsspec's configuration"
             )
+        if self.is_global_zero and Path(filepath).is_symlink():
+            Path(filepath).unlink()  # such as last.ckpt, whose target is another checkpoint
         # A name may hold a metric that differs between the ranks.
         filepath, rest = self.broadcast(filepath), dict(checkpoint)
         weights, optimizers = rest.pop("state_dict", {}), rest.pop("optimizer_states", None)
@@ -194,6 +220,7 @@ class TightfitStrategy(DDPStrategy):
                 f"but configure_optimizers returned {len(self.optimizers)}"
             )
         for optimizer, state in zip(self.optimizers, states, strict=False):
+            _sharded(optimizer)._adopt_groups()  # a fine-tuning callback restores the groups that it added
             if isinstance(state, _Unread):
                 load(state.path, {"optimizer_states": {state.index: optimizer}})
             else:
@@ -217,8 +244,12 @@ def _is_file(path: str | Path) -> bool:
     return filesystem.isfile(name)
 
 
+def _unwrapped(optimizer: Optimizer) -> Optimizer:
+    return optimizer.optimizer if isinstance(optimizer, LightningOptimizer) else optimizer
+
+
 def _sharded(optimizer: Optimizer) -> ShardedOptimizer:
-    inner = optimizer.optimizer if isinstance(optimizer, LightningOptimizer) else optimizer
+    inner = _unwrapped(optimizer)
     if not isinstance(inner, ShardedOptimizer):
         raise TypeError(
             f"TightfitStrategy: this {type(inner).__name__} is not sharded, so its gradients are not "

@@ -1,6 +1,7 @@
 """The `sharding` argument that the integrations share: options for `shard`, checked before the job starts."""
 
 import inspect
+import weakref
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -10,7 +11,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
 
-from tightfit.zero.optimizer import ShardedOptimizer, shard
+from tightfit.zero.optimizer import ShardedOptimizer, shard, was_sharded
 
 _OPTIONS = [
     name
@@ -26,6 +27,7 @@ class Sharding:
         if options is not None and not isinstance(options, Mapping):
             raise TypeError(f'{owner}: sharding must be a dict such as {{"stage": 1}}, not {options!r}')
         self._options, self._owner = dict(options or {}), owner
+        self._made: list[weakref.ref[ShardedOptimizer]] = []
         for name in self._options:
             if name == "max_grad_norm":
                 raise ValueError(f"{owner}: sharding cannot have max_grad_norm; set {clipping}")
@@ -34,19 +36,32 @@ class Sharding:
 
     def apply(self, optimizer: Optimizer, model: nn.Module) -> ShardedOptimizer:
         if isinstance(optimizer, ShardedOptimizer):
-            if self._options:
+            if self._options and weakref.ref(optimizer) not in self._made:
                 raise ValueError(
                     f"{self._owner}: the optimizer is sharded already, so sharding={self._options} would "
                     "have no effect; give those options to tightfit.shard, or pass a plain optimizer"
                 )
+            optimizer._wake()
             return optimizer
+        if was_sharded(optimizer):
+            raise ValueError(
+                f"{self._owner}: this {type(optimizer).__name__} was sharded before, and holds only a share "
+                "of its state; build a new optimizer for each run, or pass the sharded one"
+            )
         group = self._options.get("group")
         if isinstance(group, dist.ProcessGroup | DeviceMesh) and group.size() != dist.get_world_size():
             raise ValueError(
                 f"{self._owner}: sharding's group has {group.size()} of the {dist.get_world_size()} ranks, "
                 "but gradients must be averaged over all; to shard over fewer, pass a 2-D DeviceMesh"
             )
-        return shard(optimizer, model, **self._options)
+        sharded = shard(optimizer, model, **self._options)
+        self._made.append(weakref.ref(sharded))
+        return sharded
+
+    def end(self) -> None:
+        """Training is over, and whatever uses the model next expects plain gradients."""
+        for optimizer in filter(None, (made() for made in self._made)):
+            optimizer._rest()
 
     def accumulating(self, optimizer: ShardedOptimizer) -> AbstractContextManager[None]:
         """The context for a backward that no step follows.

@@ -23,6 +23,7 @@ class LocalGradients:
 
     def __init__(self, names: Mapping[Tensor, str]) -> None:
         self.syncing = True
+        self.resting = False
         self._names = names
         self._params: list[Tensor] = []
         self._nodes: list[Node] = []
@@ -33,7 +34,9 @@ class LocalGradients:
             if working_dtype(param.dtype) != param.dtype:
                 node = accumulator_of(param)
                 register = node.register_hook if param.dtype == torch.float16 else node.register_prehook
-                weakref.finalize(self, register(partial(_widen, weakref.ref(param))).remove)
+                weakref.finalize(
+                    self, register(partial(_widen, weakref.ref(self), weakref.ref(param))).remove
+                )
                 self._nodes.append(node)
 
     def finish_backward(self) -> None:
@@ -47,8 +50,10 @@ class LocalGradients:
         return {param for param in self._params if param.grad is not None}
 
 
-def _widen(reference: "weakref.ref[Tensor]", *_: Any) -> None:
-    param = reference()
+def _widen(owner: "weakref.ref[LocalGradients]", reference: "weakref.ref[Tensor]", *_: Any) -> None:
+    gradients, param = owner(), reference()
+    if gradients is None or gradients.resting:
+        return
     if param is None or param.grad is None or param.grad.layout != torch.strided:
         return
     if param.grad.itemsize == param.itemsize:

@@ -96,7 +96,7 @@ class ShardedOptimizer(Optimizer):
             raise TypeError(
                 f"shard: optimizer must be a torch.optim.Optimizer, not a {type(optimizer).__name__}"
             )
-        if vars(optimizer).get("step") is _refuse_step:
+        if was_sharded(optimizer):
             raise ValueError("shard: this optimizer was sharded before; use the one that shard returned")
         device = device_of(optimizer.param_groups)
         with torch.accelerator.device_index(device.index):
@@ -155,6 +155,11 @@ class ShardedOptimizer(Optimizer):
         self._share.add(bundles, groups)
         self._reducer.add(bundles)
 
+    def _adopt_groups(self) -> None:
+        """Take on parameters that a library has put into `param_groups` by hand. Every rank calls it."""
+        self._reducer.finish_backward()
+        self._enrol([], {})
+
     def _groups_by_param(self) -> dict[Tensor, dict[str, Any]]:
         return {param: group for group in self.param_groups for param in group["params"]}
 
@@ -185,12 +190,23 @@ class ShardedOptimizer(Optimizer):
         return loss
 
     def _settle(self) -> set[Tensor]:
+        self._wake()
         self._roster.check(self.param_groups)
         return self._reducer.settle()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        self._wake()
         self._reducer.finish_backward()
         super().zero_grad(set_to_none)
+
+    def _rest(self) -> None:
+        """Drop the gradients, and leave backward to autograd until the next use. It never communicates."""
+        self._reducer.resting = True
+        for param in self._groups_by_param():
+            param.grad = None
+
+    def _wake(self) -> None:
+        self._reducer.resting = False
 
     def clip_grad_norm_(self, max_norm: float) -> Tensor:
         """Clip the 2-norm of the averaged gradients, and return what it was. Every rank calls it."""
@@ -289,6 +305,10 @@ class ShardedOptimizer(Optimizer):
         raise TypeError(
             "a ShardedOptimizer cannot be pickled or copied; use its state_dict(), or tightfit.save"
         )
+
+
+def was_sharded(optimizer: Optimizer) -> bool:
+    return vars(optimizer).get("step") is _refuse_step
 
 
 def _refuse_step(*args: Any, **kwargs: Any) -> NoReturn:

@@ -54,6 +54,7 @@ class Reducer:
 
     def __init__(self, team: Team, names: Mapping[Tensor, str], stage: int, overlap: bool) -> None:
         self.syncing = True
+        self.resting = False  # backward is then plain autograd's
         self.stage = stage
         self.order: list[Bundle] = []  # the active bundles; changed only by agreement
         self.most_waiting_bytes = 0  # of whole gradients, in the latest round
@@ -163,7 +164,9 @@ class Reducer:
         current.awaited = {bundle: expected.intersection(bundle.params) for bundle in current.queue}
 
     def _takes_part(self) -> bool:
-        return self.syncing and self._overlap and any(map(will_run, self._nodes.values()))
+        return (
+            not self.resting and self.syncing and self._overlap and any(map(will_run, self._nodes.values()))
+        )
 
     def _announce(self) -> list[Any]:
         return Report.announce(self._team, len(self._nodes), len(self._bundles))
@@ -267,7 +270,7 @@ class Reducer:
 
 def _relay(method: "weakref.WeakMethod[Any]", param: "weakref.ref[Tensor]", *_: Any) -> None:
     """Call a reducer from an autograd hook. Hooks hold nothing strongly: the collector cannot see them."""
-    if (bound := method()) is not None:
+    if (bound := method()) is not None and not bound.__self__.resting:
         bound(param())
 
 

@@ -11,6 +11,8 @@ from tightfit.cli.errors import CommandError
 
 Inputs = Callable[[int, int | None], Any]  # from batch and length to a tensor, a tuple or a dict
 _USUAL_SIDE = 224
+_SCORED = ("multi_label_classification", "regression")  # their labels are floats
+_PAIRED = ("ForMultipleChoice", "ForPreTraining", "ForNextSentencePrediction")  # they take more than a text
 
 
 def for_transformers(model: Any) -> tuple[Inputs, bool]:
@@ -19,11 +21,11 @@ def for_transformers(model: Any) -> tuple[Inputs, bool]:
     labelled = "labels" in inspect.signature(model.forward).parameters
 
     def text(batch: int, length: int | None) -> dict[str, Tensor]:
-        most = getattr(config, "max_position_embeddings", None)
-        is_learnt = any(isinstance(m, nn.Embedding) and m.num_embeddings == most for m in model.modules())
-        if is_learnt and _given(length) > (most or 0):
+        if (most := _learnt_positions(model, config)) is not None and _given(length) > most:
             raise CommandError(f"--length {length} is more than the {most} positions that {name} has")
         ids = torch.randint(config.vocab_size, (batch, _given(length)))
+        if name.endswith("ForSequenceClassification") and config.problem_type in _SCORED:
+            return {"input_ids": ids, "labels": torch.rand(batch, config.num_labels)}
         if name.endswith(("ForSequenceClassification", "ForTokenClassification")):
             shape = ids.shape[:1] if "Sequence" in name else ids.shape
             return {"input_ids": ids, "labels": torch.randint(config.num_labels, shape)}
@@ -35,11 +37,25 @@ def for_transformers(model: Any) -> tuple[Inputs, bool]:
         labels = {"labels": torch.randint(config.num_labels, (batch,))} if labelled else {}
         return {"pixel_values": pixels, **labels}
 
-    if model.main_input_name == "input_ids":
+    if name.endswith("ForSequenceClassification") and getattr(config, "pad_token_id", None) is None:
+        config.pad_token_id = 0  # a decoder refuses a batch without one, so training sets it too
+    if model.main_input_name == "input_ids" and not name.endswith(_PAIRED):
         return text, labelled
     if model.main_input_name == "pixel_values" and (not labelled or "ForImageClassification" in name):
         return images, labelled
     raise _unknown(model)
+
+
+def _learnt_positions(model: Any, config: Any) -> int | None:
+    """Some tables have two rows to spare, and others count positions from after the padding's row."""
+    most = getattr(config, "max_position_embeddings", None)
+    for table in model.modules() if most else ():
+        is_of_positions = isinstance(table, nn.Embedding) and table.num_embeddings != config.vocab_size
+        if is_of_positions and most <= table.num_embeddings <= most + 2:
+            return min(
+                most, table.num_embeddings - (0 if table.padding_idx is None else table.padding_idx + 1)
+            )
+    return None
 
 
 def for_first_layer(model: nn.Module) -> Inputs:

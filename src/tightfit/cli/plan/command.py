@@ -5,12 +5,14 @@ import contextlib
 import gc
 import logging
 import sys
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from tightfit import _torch
 from tightfit.cli.errors import CommandError, failing_as
 from tightfit.cli.plan.answer import answer_for
 from tightfit.cli.plan.job import OPTIMIZERS, Job
@@ -58,7 +60,8 @@ def plan(arguments: argparse.Namespace) -> int:
     if sys.stderr.isatty():
         logging.getLogger("tightfit").addHandler(logging.StreamHandler())
         logging.getLogger("tightfit").setLevel(logging.INFO)
-    with contextlib.redirect_stdout(sys.stderr):  # the model's own prints must not spoil --json
+    # The model's own prints must not spoil --json.
+    with contextlib.redirect_stdout(sys.stderr), _without_torchs_tracebacks():
         answer = answer_for(job)
         gc.collect()
         measured = train(job, arguments.steps) if arguments.steps and answer.fits else None
@@ -67,6 +70,20 @@ def plan(arguments: argparse.Namespace) -> int:
         with failing_as(f"cannot write {arguments.report}"):
             page.write(answer.plan, arguments.report, headline(answer), summary(answer, measured))
     return 0 if answer.fits else DOES_NOT_FIT
+
+
+@contextlib.contextmanager
+def _without_torchs_tracebacks() -> Iterator[None]:
+    """Tracing logs each error in the model at length, before the model runs eagerly and raises it."""
+    loggers = list(map(logging.getLogger, _torch.TRACING_LOGGERS))
+    levels = [logger.level for logger in loggers]
+    for logger in loggers:
+        logger.setLevel(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        for logger, level in zip(loggers, levels, strict=True):
+            logger.setLevel(level)
 
 
 def _job(arguments: argparse.Namespace) -> Job:
@@ -83,6 +100,8 @@ def _job(arguments: argparse.Namespace) -> Job:
     if arguments.offload == "host" and machine.device.type == "cpu":
         raise CommandError("--offload host is for --device cuda; on the CPU give a directory, or none")
     offload = {"host": None, "none": False}.get(arguments.offload, arguments.offload)
+    if isinstance(offload, str) and not Path(offload).expanduser().is_dir():
+        raise CommandError(f"--offload {offload} must be host, none or a directory that exists")
     options = Options.checked(None, None, None, offload, arguments.outputs, arguments.compile, False)
     if not budget.least:
         budget = Budget(budget.bytes_on(machine.device, 0))

@@ -5,6 +5,7 @@ import os
 import pkgutil
 import re
 import sys
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -86,6 +87,8 @@ def _configured(job: Job) -> Callable[[], Any]:
     source = "" if path.exists() else ", which is no folder here, from Hugging Face"
     with failing_as(f"cannot read the configuration of {job.model}{source}"):
         config = transformers.AutoConfig.from_pretrained(job.model, trust_remote_code=False)
+    if getattr(config, "quantization_config", None):
+        warnings.warn(f"{job.model} is quantized, but the plan is for unquantized weights", stacklevel=1)
     named = [getattr(transformers, name, None) for name in config.architectures or ()]
     usual = [getattr(transformers, f"MODEL_FOR_{task}_MAPPING").get(type(config), None) for task in _TASKS]
     kind: Any = next((kind for kind in (*named, *usual) if isinstance(kind, type)), None)

@@ -3,6 +3,7 @@
 import json
 from dataclasses import asdict
 
+from tightfit.checkpoint.dtypes import short_name
 from tightfit.cli.plan.answer import Answer
 from tightfit.cli.plan.largest import MOST
 from tightfit.cli.plan.steps import Measured
@@ -57,15 +58,11 @@ def as_json(answer: Answer, measured: Measured | None) -> str:
     return json.dumps(data, indent=2)
 
 
-def _name(dtype: object) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
 def _facts(answer: Answer) -> list[tuple[str, str]]:
     job, plan = answer.job, answer.plan
-    model = f"{answer.parameters:,} parameters in {_name(answer.dtype)} on {job.machine.device.type}"
+    model = f"{answer.parameters:,} parameters in {short_name(answer.dtype)} on {job.machine.device.type}"
     model += f", {answer.trainable:,} of them trained" if answer.trainable < answer.parameters else ""
-    model += f", under {_name(job.autocast)} autocast" if job.autocast else ""
+    model += f", under {short_name(job.autocast)} autocast" if job.autocast else ""
     step = ", ".join(f"{name} {list(shape)}" for name, shape in answer.inputs.items())
     step += f"; outputs={json.dumps(answer.outputs)}" if answer.outputs else ""
     if job.ranks is None:
