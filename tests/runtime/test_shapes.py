@@ -9,6 +9,7 @@ import torch
 from twins import actions, assert_same_state, both, eager_reasons, rebudget, twins
 
 import tightfit
+from tightfit._torch.dynamo import LIMITS_RECAPTURES
 from tightfit.runtime import fitted, scheduler
 
 
@@ -58,6 +59,9 @@ def test_forgetting_a_size_does_not_harm_a_forward_in_flight(monkeypatch):
     both(*twins(models.plain_net(), "min"), work)
 
 
+@pytest.mark.skipif(
+    not LIMITS_RECAPTURES, reason="this torch has no count for each model, so there is no limit"
+)
 def test_running_out_of_recaptures_keeps_the_budget_and_says_so(monkeypatch):
     monkeypatch.setattr(fitted, "_RECAPTURES", 2)
     model, twin = twins(models.Net(lambda net, x, name: net.through(x) * len(name), depth=16), "300KiB")

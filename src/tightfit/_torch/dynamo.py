@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+LIMITS_RECAPTURES = "isolate_recompiles" in inspect.signature(torch.compile).parameters
+
 
 class Dynamo:
     """Dynamo with its own settings, recompile count and memory of sizes, in force only during a call."""
@@ -14,9 +16,8 @@ class Dynamo:
     def __init__(self, function: Callable[..., Any], backend: Callable[..., Any], **settings: Any) -> None:
         from torch._dynamo import config
 
-        isolated = "isolate_recompiles" in inspect.signature(torch.compile).parameters
-        options: dict[str, Any] = {"isolate_recompiles": True} if isolated else {}
-        if not isolated:
+        options: dict[str, Any] = {"isolate_recompiles": True} if LIMITS_RECAPTURES else {}
+        if not LIMITS_RECAPTURES:
             # Without isolation every fitted model of one class draws on the same count.
             settings["recompile_limit"] = settings["accumulated_recompile_limit"]
         self._settings = config.patch(settings)  # made once: each leaves a context variable behind
