@@ -2,12 +2,23 @@
 
 import collections
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from types import FunctionType
 from typing import Any
 
 import torch
+from torch import nn
 
 LIMITS_RECAPTURES = "isolate_recompiles" in inspect.signature(torch.compile).parameters
+# By default Dynamo skips some checks, and then runs a stale graph: without a new hook, say, or with no
+# gradient for a weight that has been unfrozen.
+_EVERY_GUARD = {
+    "skip_nnmodule_hook_guards": False,
+    "skip_no_tensor_aliasing_guards_on_parameters": False,
+    "skip_tensor_guards_with_matching_dict_tags": False,
+    "skip_guards_on_constant_func_defaults": False,
+    "use_recursive_dict_tags_for_guards": False,
+}
 
 
 class Dynamo:
@@ -20,7 +31,7 @@ class Dynamo:
         if not LIMITS_RECAPTURES:
             # Without isolation every fitted model of one class draws on the same count.
             settings["recompile_limit"] = settings["accumulated_recompile_limit"]
-        self._settings = config.patch(settings)  # made once: each leaves a context variable behind
+        self._settings = config.patch(_EVERY_GUARD | settings)  # made once: each leaves a context variable
         self._sizes_seen: Any = None
         with self._settings:
             self._compiled = torch.compile(function, backend=backend, **options)
@@ -55,3 +66,12 @@ def dynamo_setting(name: str) -> Any:
     from torch._dynamo import config
 
     return getattr(config, name)
+
+
+def unguarded_facts(modules: Iterable[nn.Module]) -> Hashable:
+    """What Dynamo reads when it inlines these modules' calls, and never checks again."""
+    kinds = {base for kind in set(map(type, modules)) for base in kind.__mro__} - {nn.Module, object}
+    members = (member for kind in kinds for member in vars(kind).values())
+    # By their code, so that a wrapper which is made anew in every step does not count as a change.
+    methods = frozenset(id(member.__code__) for member in members if type(member) is FunctionType)
+    return methods, bool(nn.modules.module._has_any_global_hook())

@@ -5,7 +5,7 @@ import functools
 import gc
 import logging
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,7 @@ from torch import Tensor, fx, nn
 
 from tightfit import _torch
 from tightfit._torch import fsdp
-from tightfit._torch.dynamo import Dynamo, dynamo_setting
+from tightfit._torch.dynamo import Dynamo, dynamo_setting, unguarded_facts
 from tightfit.capture import marks, masks
 from tightfit.capture.containers import Entrances, own_copy
 from tightfit.capture.outputs import selected
@@ -85,7 +85,7 @@ class Fitted:
         self.steps = 0
         self.had_ample_room = self.had_to_spill = False
         self._tiers: dict[torch.device, Tier | None] = {}
-        self._dynamo: Dynamo | None = None
+        self._dynamos: dict[Hashable, Dynamo] = {}
         self._learnt_margin_bytes = 0
         self._built_by_last_step = self._built()
         self._first_shape: torch.Size | None = None
@@ -93,6 +93,12 @@ class Fitted:
         self._entrances = Entrances()
         self._modules: list[nn.Module] = []
         self._ddp: weakref.ref[nn.parallel.DistributedDataParallel] | None = None
+
+    def _dynamo(self) -> Dynamo:
+        facts = unguarded_facts(self._modules)
+        if facts not in self._dynamos:
+            self._dynamos[facts] = self._capture()
+        return self._dynamos[facts]
 
     def _capture(self) -> Dynamo:
         say("capturing the forward pass")
@@ -105,7 +111,6 @@ class Fitted:
         return Dynamo(
             own_copy(_step),
             lambda module, examples: backend(module, examples),
-            skip_nnmodule_hook_guards=False,
             optimize_ddp=False,  # segments already let communication overlap backward
             suppress_errors=True,  # it logs them, and the code runs eagerly and is listed
             specialize_float=True,
@@ -144,12 +149,11 @@ class Fitted:
         if _scope.get() is not None:  # inside another fitted call, whose budget governs
             tensors = _torch.tensor_leaves((args, kwargs))
             self.find_device(tensors)
-            return self._captured(args, kwargs, tensors)
+            return self._captured(self._dynamo(), args, kwargs, tensors)
         return self.run(args, kwargs, None)[0]
 
-    def _captured(self, args: Any, kwargs: Any, tensors: Sequence[Tensor]) -> Any:
+    def _captured(self, dynamo: Dynamo, args: Any, kwargs: Any, tensors: Sequence[Tensor]) -> Any:
         outputs = self.options.outputs if self.module is None or self.module.training else None
-        self._dynamo = dynamo = self._dynamo or self._capture()
         self._notice_new_sizes(dynamo, tensors)
         try:
             with left_to_the_planner(self._modules, outputs, kwargs), self._entrances.opened(self._modules):
@@ -184,13 +188,13 @@ class Fitted:
         """With `written` it is a trial, which adds each tensor that it changes, and the old value,
         to that list.
         """
-        self._dynamo = self._dynamo or self._capture()
         tensors = _torch.tensor_leaves((args, kwargs))
-        scope = Scope(self, self.find_device(tensors), tensors, written)
+        device, dynamo = self.find_device(tensors), self._dynamo()
+        scope = Scope(self, device, tensors, written)
         token, built = _scope.set(scope), self._built()
         try:
             with Tracker(scope):
-                result = self._captured(args, kwargs, tensors)
+                result = self._captured(dynamo, args, kwargs, tensors)
             if self._built() != built:
                 # Tracing leaves cycles that hold this step's frames, and so its tensors. After a failed
                 # trace they can hold a guard too, which switches autograd off as it dies.

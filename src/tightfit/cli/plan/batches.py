@@ -48,7 +48,7 @@ def for_transformers(model: Any) -> tuple[Inputs, bool]:
 
 def _learnt_positions(model: Any, config: Any) -> int | None:
     """Some tables have two rows to spare, and others count positions from after the padding's row."""
-    most = getattr(config, "max_position_embeddings", None)
+    most = getattr(config, "max_position_embeddings", None) or 0
     for table in model.modules() if most else ():
         is_of_positions = isinstance(table, nn.Embedding) and table.num_embeddings != config.vocab_size
         if is_of_positions and most <= table.num_embeddings <= most + 2:
