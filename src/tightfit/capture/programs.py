@@ -158,10 +158,12 @@ class _Run:
         last_read.update((op, len(self.ops)) for op in self.outputs)
         slots = {op: slot for slot, op in enumerate(self.inputs)}
         sites: list[Site] = []
+        segments: dict[Segment, Segment] = {}  # equal ones become one object, which is quick to look up
         for start, stop in itertools.pairwise(sorted(edges)):
             ops = [op for op in self.ops[start:stop] if op.target is not mark]
             inputs, outputs = _read_from_outside(ops), [op for op in ops if last_read.get(op, -1) >= stop]
             segment, symbols = Segment.of(ops, inputs, outputs)
+            segment = segments.setdefault(segment, segment)
             tiling = (
                 head_of(ops, inputs) if (start, stop) in heads else rows_of(segment, ops, inputs, outputs)
             )

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import sympy
@@ -44,6 +44,13 @@ class Segment:
     code: tuple[Instruction, ...]
     results: tuple[int, ...]
     outputs: tuple[Spec, ...]
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.inputs, self.code, self.results, self.outputs))
 
     @staticmethod
     def of(ops: Sequence[Op], inputs: Sequence[Op], outputs: Sequence[Op]) -> tuple["Segment", list[Expr]]:

@@ -172,23 +172,26 @@ class Search:
 
     def _extend(self, index: int, groups: _Groups, suffix: _Floats, rival: _Frontier | None) -> _Frontier:
         """The frontier of `rival` and of each group followed by each point of its row in `suffix`."""
-        rest_need, rest_ns, rest_head, rest = suffix[:, :, None, :]
-        kept = groups.kept[:, :, None]
-        ways = [(Offload.NONE, kept + rest_need, groups.ns)]
+        rest_need, rest_ns, rest_head, rest = suffix
+        ways = [(Offload.NONE, groups.ns, groups.kept)]
         if self._chain.link_bytes_per_ns is not None and self._chain.calls[index].replayable:
             copy_ns = np.rint(groups.movable / self._chain.link_bytes_per_ns)
             cover = self._cover_ns[:, index + np.maximum(groups.length, 1), None]
             exposed = np.maximum(copy_ns - cover, np.rint(copy_ns * HIDDEN_COPY_SHARE)).sum(0)
-            gone = kept - groups.movable[:, :, None] + rest_need
-            ways.append((Offload.OVERLAPPED, np.maximum(gone, kept + rest_head), groups.ns + exposed))
-            ways.append((Offload.BLOCKING, gone, groups.ns + 2 * copy_ns))
+            staying = groups.kept - groups.movable
+            ways.append((Offload.OVERLAPPED, groups.ns + exposed, staying))
+            ways.append((Offload.BLOCKING, groups.ns + 2 * copy_ns, staying))
         parts = [] if rival is None else [rival]
-        for offload, later_need, ns in ways:
-            need, total = np.maximum(groups.need[:, :, None], later_need), ns[:, :, None] + rest_ns
-            to_beat = np.inf
-            if rival is not None:
-                to_beat = np.append(np.inf, rival.ns)[np.searchsorted(rival.need, need, side="right")]
-            row, column, point = at = np.nonzero(total < to_beat)
+        for offload, ns, held in ways:
+            # A point is worth trying only if it could win with the best of each figure in its row.
+            least = np.maximum(held.min(1)[:, None] + rest_need, groups.need.min(1)[:, None])
+            row, point = np.nonzero(ns.min(1)[:, None] + rest_ns < _to_beat(rival, least))
+            later_need = held[row] + rest_need[row, point, None]
+            if offload is Offload.OVERLAPPED:
+                later_need = np.maximum(later_need, groups.kept[row] + rest_head[row, point, None])
+            need, total = np.maximum(groups.need[row], later_need), ns[row] + rest_ns[row, point, None]
+            pair, column = at = np.nonzero(total < _to_beat(rival, need))
+            row, point = row[pair], point[pair]
             parts.append(
                 _Frontier(
                     need[at],
@@ -197,7 +200,7 @@ class Search:
                     groups.length[row],
                     column,
                     np.full(len(row), offload.value),
-                    rest[row, 0, point].astype(np.intp),
+                    rest[row, point].astype(np.intp),
                 )
             )
         merged = _Frontier(*(np.concatenate(c) for c in zip(*(vars(p).values() for p in parts), strict=True)))
@@ -210,6 +213,13 @@ class Search:
         picks = _spread(frontier, self._span_points)
         sample = (frontier.need[picks], frontier.ns[picks], frontier.head_need[picks], picks)
         self._samples[:, index, : len(picks)] = sample
+
+
+def _to_beat(rival: _Frontier | None, need: _Floats) -> _Floats | float:
+    """The least time in which `rival` runs within each of `need`."""
+    if rival is None:
+        return np.inf
+    return np.append(np.inf, rival.ns)[np.searchsorted(rival.need, need, side="right")]
 
 
 def _take(frontier: _Frontier, picks: _Ints) -> _Frontier:

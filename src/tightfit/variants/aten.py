@@ -1,11 +1,13 @@
 """The ATen engine: a graph runs as Python that calls eager's operators, in place where it can."""
 
-import itertools
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import fx
 
 from tightfit import _torch
@@ -97,17 +99,25 @@ class AtenGraph:
                 copies[node].args = fx.node.map_arg(args, copies.__getitem__)
         return fx.GraphModule(self._module, graph).forward
 
+    @cached_property
+    def _held(self) -> tuple[list[Expr], NDArray[np.int64]]:
+        """The distinct sizes, and how many buffers of each are held at each step."""
+        spans = [
+            (self._nbytes[buffer], first + (self._owners[buffer] != buffer), self._last[buffer] + 1)
+            for buffer, first in enumerate(self._first)
+            if first >= 0
+        ]
+        spans += [(scratch_of_node(node), step, step + 1) for step, node in enumerate(self._nodes)]
+        counts: dict[Expr, NDArray[np.int64]] = defaultdict(lambda: np.zeros(len(self._nodes), np.int64))
+        for nbytes, start, stop in spans:
+            counts[nbytes][start:stop] += 1
+        return list(counts), np.stack(list(counts.values()), axis=1)
+
     def usage(self, sizes: tuple[int, ...]) -> Usage:
-        size = Sizer(self._symbols, sizes)
-        changes = [0] * (len(self._nodes) + 1)
-        for buffer, first in enumerate(self._first):
-            if first >= 0:
-                changes[first + (self._owners[buffer] != buffer)] += size(self._nbytes[buffer])
-                changes[self._last[buffer] + 1] -= size(self._nbytes[buffer])
-        live = zip(itertools.accumulate(changes), self._nodes, strict=False)
+        size, (distinct, counts) = Sizer(self._symbols, sizes), self._held
         buffers = [next(iter(self._buffers[node].values()), None) for node in self._arguments]
         return Usage(
-            [nbytes + size(scratch_of_node(node)) for nbytes, node in live],
+            (counts @ list(map(size, distinct))).tolist(),
             [0 if buffer is None else size(self._nbytes[buffer]) for buffer in buffers],
             [-1 if buffer is None else self._last[buffer] for buffer in buffers],
         )
