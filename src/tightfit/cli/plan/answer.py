@@ -79,6 +79,7 @@ def answer_for(job: Job) -> Answer:
     usages = [sample.usage for sample in plan._outlook.timeline()]
     largest = None
     if budget is not None:
+        _log.info("it %s; looking for the largest batch", "fits" if result[0] else "does not fit")
         plan = replace(plan, budget=budget)
         # No batch is small enough if these alone do not fit, and trying costs a capture or two.
         lasting = max(usage.weights + usage.optimizer_state + usage.gradients for usage in usages)
