@@ -141,13 +141,19 @@ import os, sys, torch, tightfit
 model = torch.nn.Linear(2, 1, bias=False)
 torch.nn.init.constant_(model.weight, 10 + int(os.environ["RANK"]))
 optimizer = tightfit.shard(torch.optim.SGD(model.parameters(), lr=1), model)
+# Gloo's threads yield to this one, and so are still at work when the script ends.
+cpus = sorted(os.sched_getaffinity(0))
+for thread in map(int, os.listdir("/proc/self/task")):
+    os.sched_setaffinity(thread, {cpus[int(os.environ["RANK"]) % len(cpus)]})
+    if "gloo" in open(f"/proc/self/task/{thread}/comm").read():
+        os.setpriority(os.PRIO_PROCESS, thread, 19)
 model(torch.tensor([1.0, 3.0]) * (1 + 2 * int(os.environ["RANK"]))).backward()
 optimizer.step()
 sys.stdout.write(f"{model.weight.tolist()}\\n")
 """
 
 
-def test_under_torchrun_a_script_needs_no_set_up(tmp_path):
+def test_under_torchrun_a_script_needs_no_set_up_or_tear_down(tmp_path):
     (script := tmp_path / "train.py").write_text(SCRIPT)
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
     done = subprocess.run([*launcher, script], capture_output=True, text=True, timeout=200)

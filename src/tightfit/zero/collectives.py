@@ -5,7 +5,9 @@ hidden buffers, so there a reduction is an all-to-all and a local sum, and a gat
 each owner. Half-precision gradients are summed in fp32 either way.
 """
 
+import atexit
 import os
+import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -94,8 +96,19 @@ def form_team(group: object, device: torch.device) -> Team:
     else:
         raise TypeError(f"shard: group must be a process group or a DeviceMesh, not a {type(group).__name__}")
     native = f"{device.type}:gloo" not in dist.get_backend_config(shards)
+    if not native:
+        atexit.unregister(_let_gloo_finish)  # once is enough for all teams
+        atexit.register(_let_gloo_finish)
     shards, replicas = (each if each and each.size() > 1 else None for each in (shards, replicas))
     return Team(device, shards, replicas, native)
+
+
+def _let_gloo_finish() -> None:
+    """Gloo's threads free a collective's tensors just after it has returned, for which they need the GIL.
+    A thread that asks for it while Python shuts down aborts the process. They can be joined only by
+    dropping every reference to the group, which are not all ours.
+    """
+    time.sleep(0.25)
 
 
 class Reduction:
