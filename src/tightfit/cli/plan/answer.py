@@ -1,6 +1,5 @@
 """Plans the job on fake tensors."""
 
-import logging
 from dataclasses import dataclass, replace
 
 import torch
@@ -11,12 +10,11 @@ from tightfit.cli.errors import CommandError, failing_as
 from tightfit.cli.plan.job import Job
 from tightfit.cli.plan.largest import largest_batch
 from tightfit.cli.plan.models import build
+from tightfit.device.progress import say
 from tightfit.dry.run import DryRun, make_fake
 from tightfit.dry.sharding import ImaginedShards
 from tightfit.planner.outlook import Usage
 from tightfit.planner.plan import BudgetError, Plan
-
-_log = logging.getLogger("tightfit")
 
 
 @dataclass(frozen=True)
@@ -50,7 +48,7 @@ class _Trials:
         self.plans: dict[int, Plan] = {}
 
     def plan(self, size: int, leanest: bool = False) -> Plan | BudgetError:
-        _log.info("planning a batch of %d", size)
+        say("planning a batch of %d", size)
         with failing_as(f"cannot run {self.job.model} on a batch of {size}"), self.job.precision():
             try:
                 return self.run.plan(lambda: self.workload.batch(size, self.job.length), leanest)
@@ -79,7 +77,7 @@ def answer_for(job: Job) -> Answer:
     usages = [sample.usage for sample in plan._outlook.timeline()]
     largest = None
     if budget is not None:
-        _log.info("it %s; looking for the largest batch", "fits" if result[0] else "does not fit")
+        say("it %s; looking for the largest batch", "fits" if result[0] else "does not fit")
         plan = replace(plan, budget=budget)
         # No batch is small enough if these alone do not fit, and trying costs a capture or two.
         lasting = max(usage.weights + usage.optimizer_state + usage.gradients for usage in usages)
