@@ -9,7 +9,8 @@ from tightfit.checkpoint.loading import load
 from tightfit.checkpoint.pieces import Piece
 from tightfit.checkpoint.policies import ByRank, MaxShardSize
 from tightfit.checkpoint.saving import save
-from tightfit.planner.plan import BudgetError, Plan
+from tightfit.planner.plan import Plan
+from tightfit.runtime.errors import BudgetError
 from tightfit.zero.optimizer import ShardedOptimizer, shard
 
 __all__ = [

@@ -75,6 +75,7 @@ def fit(
     outputs: Sequence[str] | None = None,
     compile: bool | None = None,
     cuda_graphs: bool = False,
+    host_budget: int | str | None = None,
 ) -> Target:
     """Make `target` train within `budget`, with the gradients that plain PyTorch gives.
 
@@ -90,12 +91,17 @@ def fit(
         outputs: The fields of the result that the caller reads while training. The others come back None.
         compile: True for Inductor, False for ATen operators, None for Inductor on CUDA only.
         cuda_graphs: Replay a settled step as CUDA graphs.
+        host_budget: The most host memory that this rank pins for offloading, and for the state of an
+            optimizer with `state_device="cpu"`. Bytes, a size, a share of the host's memory, or None for
+            half of what is free, divided among the host's ranks. What does not fit there is recomputed.
     """
     if not callable(target) or isinstance(target, type):
         raise TypeError(f"fit: target must be a module or a function, not {target!r}")
     if isinstance(target, nn.DataParallel):
         _refuse_replicas()
-    options = Options.checked(budget, optimizer, checkpoints, offload, outputs, compile, cuda_graphs)
+    options = Options.checked(
+        budget, optimizer, checkpoints, offload, outputs, compile, cuda_graphs, host_budget
+    )
     marked = marks.modules_named(target, options.checkpoints or ())
     if not isinstance(target, nn.Module):
         forward = target.original if isinstance(target, _Forward) else target

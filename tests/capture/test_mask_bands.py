@@ -9,7 +9,7 @@ def test_one_wrong_entry_in_any_band_is_seen(monkeypatch, additive):
     monkeypatch.setattr(masks, "_WHOLE_ELEMENTS", 100)
 
     def kind(allowed):
-        return masks.classify(torch.where(allowed, 0.0, -torch.inf) if additive else allowed)
+        return masks.classify([torch.where(allowed, 0.0, -torch.inf) if additive else allowed])[0]
 
     everything = torch.ones(2, 1, 37, 37, dtype=torch.bool)
     assert (kind(everything), kind(everything.tril())) == (masks.Kind.OPEN, masks.Kind.CAUSAL)

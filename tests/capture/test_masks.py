@@ -30,7 +30,7 @@ def additive(mask, blocked=-torch.inf):
     ],
 )
 def test_classify(mask, kind):
-    assert classify(mask) is kind
+    assert classify([mask, LOWER]) == (kind, Kind.CAUSAL)
 
 
 def test_one_graph_follows_the_values_of_its_mask():
@@ -53,7 +53,7 @@ def test_a_mask_that_follows_from_sizes_is_classified_once_for_each(monkeypatch)
 
     model, twin = twins(models.Net(forward, depth=3), "min")
     kinds = []
-    monkeypatch.setattr(masks, "classify", lambda mask: kinds.append(classify(mask)) or kinds[-1])
+    monkeypatch.setattr(masks, "classify", lambda found: kinds.extend(classify(found)) or (kinds[-1],))
     for length in (3, 4, 8, 4, 8):
         both(model, twin, lambda each, length=length: each(models.random(2, 2, length, 16)).backward())
     assert kinds == [Kind.CAUSAL, Kind.CAUSAL, Kind.OTHER]

@@ -4,7 +4,7 @@ import models
 import pytest
 
 import tightfit
-from tightfit.device import memory
+from tightfit.device.cpu import Cpu
 
 
 @pytest.fixture
@@ -12,7 +12,7 @@ def peak_after(monkeypatch):
     """Runs a step whose backward sets the allocator's record, and returns the next step's planned peak."""
     model, x = tightfit.fit(models.Net(lambda net, x: net.through(x).sum()), "1GiB"), models.random(512, 16)
     record = [0]
-    monkeypatch.setattr(memory, "high_water_bytes", lambda device: record[0])
+    monkeypatch.setattr(Cpu, "high_water_bytes", lambda backend: record[0])
 
     def run(nbytes):
         given = x.clone().requires_grad_()

@@ -72,6 +72,13 @@ def storage_id(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
+def address(tensor: Tensor) -> int:
+    """Of its first element. Each fake storage is given a stretch of made-up addresses."""
+    if isinstance(tensor, FakeTensor):
+        return (storage_id(tensor) << 64) + int(tensor.storage_offset()) * tensor.itemsize
+    return tensor.data_ptr()
+
+
 def id_of_storage(storage: torch.UntypedStorage) -> int:
     return storage._cdata
 

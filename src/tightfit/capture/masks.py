@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from tightfit.capture.ops import Expr, Graph, Op, substituted, without_dead
+from tightfit.device.backends import backend_of, main_device
 
 _POSITIONAL = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 _WHOLE_ELEMENTS = 1 << 25
@@ -72,8 +73,11 @@ def probe_of(graph: Graph) -> Probe:
     return Probe(without_dead([op for op in graph.ops if op in safe], masks), masks)
 
 
-def classify(mask: Tensor) -> Kind:
-    return kind_from(facts_of(mask).tolist(), mask.shape)
+def classify(masks: Sequence[Tensor]) -> tuple[Kind, ...]:
+    """The host waits for the device once, however many masks there are."""
+    device = main_device(mask.device for mask in masks)
+    facts = torch.stack([facts_of(mask).to(device) for mask in masks]).tolist()
+    return tuple(kind_from(own, mask.shape) for own, mask in zip(facts, masks, strict=True))
 
 
 def kind_from(facts: Sequence[bool], shape: Sequence[int]) -> Kind:
@@ -142,7 +146,6 @@ def _unrepeated(op: Op) -> Op | None:
     repeats = expanded.spec.shape[2]
     if expanded.spec.shape != (batch, count, repeats, length, width):
         return None
-    # On CUDA only the half-precision kernels take grouped heads; the rest would fall back to a quadratic one.
-    half = heads.spec.dtype in (torch.float16, torch.bfloat16)
-    supported = heads.spec.device.type == "cpu" or half
+    # Without a fused kernel for grouped heads, attention would fall back to a quadratic one.
+    supported = backend_of(heads.spec.device).groups_heads(heads.spec.dtype)
     return heads if supported and op.spec.shape == (batch, count * repeats, length, width) else None

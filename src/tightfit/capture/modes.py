@@ -7,8 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from tightfit import _torch
-
-_AUTOCAST_DEVICES = ("cpu", "cuda")
+from tightfit.device.backends import KINDS
 
 
 @dataclass(frozen=True)
@@ -20,14 +19,13 @@ class Mode:
     @staticmethod
     def current() -> "Mode":
         autocast = tuple(
-            torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
-            for kind in _AUTOCAST_DEVICES
+            torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None for kind in KINDS
         )
         return Mode(torch.is_grad_enabled(), autocast, _torch.attention_kernels())
 
     def set(self) -> None:
         torch.set_grad_enabled(self.grad)
-        for kind, dtype in zip(_AUTOCAST_DEVICES, self.autocast, strict=True):
+        for kind, dtype in zip(KINDS, self.autocast, strict=True):
             torch.set_autocast_enabled(kind, dtype is not None)
             if dtype is not None:
                 torch.set_autocast_dtype(kind, dtype)
@@ -38,7 +36,7 @@ class Mode:
 def changing_modes() -> Iterator[None]:
     """Puts every setting back afterwards. No `torch.autocast` would empty its cache, so that is off."""
     mode, caching = Mode.current(), torch.is_autocast_cache_enabled()
-    dtypes = {kind: torch.get_autocast_dtype(kind) for kind in _AUTOCAST_DEVICES}
+    dtypes = {kind: torch.get_autocast_dtype(kind) for kind in KINDS}
     torch.set_autocast_cache_enabled(False)
     try:
         yield

@@ -1,1 +1,1 @@
-"""The only place that knows CUDA from CPU."""
+"""The only code that knows one device from another. The rest of tightfit asks `backend_of(device)`."""

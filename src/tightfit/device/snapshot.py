@@ -1,20 +1,17 @@
 """Move tensors' bytes to and from host memory, wherever the tensors live."""
 
 import ctypes
-import mmap
-import sys
-import weakref
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from functools import cache
 
 import torch
 from xxhash import xxh3_64
 
+from tightfit.device.backends import HOST, backend_of, is_host, main_device
+
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _ALIGNMENT = 64
 _STRIDED_COPY_BYTES = 8 << 20
-_MADV_WIPEONFORK = 18  # Python has no name for it
 _FINGERPRINT_WORDS = 1 << 20
 
 
@@ -43,13 +40,13 @@ def copy_values(target: torch.Tensor, source: torch.Tensor, non_blocking: bool =
 
 def staging_buffer(nbytes: int, device: torch.device) -> torch.Tensor:
     """Return host bytes through which to copy to or from `device`."""
-    return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=device.type == "cuda")
+    return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=backend_of(device).has_streams)
 
 
 def settle(tensors: Iterable[torch.Tensor]) -> None:
     """Wait for all queued work on the tensors' devices: other threads use other streams."""
-    for device in {tensor.device for tensor in tensors if tensor.is_cuda}:
-        torch.cuda.synchronize(device)
+    for device in {tensor.device for tensor in tensors}:
+        backend_of(device).synchronize()
 
 
 class Fingerprints:
@@ -98,13 +95,13 @@ class Snapshots:
 
     def __init__(self) -> None:
         self._buffer: torch.Tensor | None = None
-        self._pinned = False
+        self._device = HOST  # that the buffer was made for
 
     @torch.inference_mode()
     def take(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """Return contiguous host copies of `tensors`, valid until the next call."""
         sizes = [tensor.nbytes + -tensor.nbytes % _ALIGNMENT for tensor in tensors]
-        buffer = self._reserve(sum(sizes), next((t.device for t in tensors if t.is_cuda), None))
+        buffer = self._reserve(sum(sizes), main_device(t.device for t in tensors))
         copies, start = [], 0
         for tensor, size in zip(tensors, sizes, strict=True):
             copy = buffer[start : start + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
@@ -114,41 +111,22 @@ class Snapshots:
         settle(tensors)
         return copies
 
-    def _reserve(self, nbytes: int, gpu: torch.device | None) -> torch.Tensor:
-        pinned = gpu is not None
-        if self._buffer is None or len(self._buffer) < nbytes or pinned > self._pinned:
+    def _reserve(self, nbytes: int, device: torch.device) -> torch.Tensor:
+        unpinned = is_host(self._device) and not is_host(device)
+        if self._buffer is None or len(self._buffer) < nbytes or unpinned:
             self._buffer = None  # never hold the old and the new at once
-            self._buffer, self._pinned = _host_buffer(max(nbytes, 1), gpu), pinned
+            self._buffer, self._device = backend_of(device).host_buffer(max(nbytes, 1)), device
         return self._buffer
 
 
 def _download(target: torch.Tensor, source: torch.Tensor) -> None:
     """A GPU makes a dense copy of a strided tensor before it sends it, so a large one goes in parts."""
-    if source.nbytes <= _STRIDED_COPY_BYTES or _is_flat(source):
-        copy_values(target, source, non_blocking=source.is_cuda)
-        return
-    axis = next(axis for axis, size in enumerate(source.shape) if size > 1)
-    for halves in zip(target.chunk(2, axis), source.chunk(2, axis), strict=True):
-        _download(*halves)
-
-
-def _host_buffer(nbytes: int, gpu: torch.device | None) -> torch.Tensor:
-    """Return host bytes, pinned if they are for a `gpu`."""
-    memory = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
-    if sys.platform == "linux":
-        # Huge pages shorten the first copy. And if a data loader's forked workers inherited the
-        # buffer, the next snapshot would copy every page twice and the workers would keep the old ones.
-        for advice in (mmap.MADV_HUGEPAGE, _MADV_WIPEONFORK):
-            with suppress(OSError):  # both are hints, which not every kernel takes
-                memory.madvise(advice)
-    buffer = torch.frombuffer(memory, dtype=torch.uint8)
-    if gpu is not None:
-        # torch's pinned allocator rounds up to a power of two, which could nearly double a snapshot.
-        runtime, address = torch.cuda.cudart(), buffer.data_ptr()
-        portable = 1
-        with torch.cuda.device(gpu):  # or every rank would open a context on the first GPU
-            if status := int(runtime.cudaHostRegister(address, nbytes, portable)):
-                raise torch.cuda.CudaError(status)
-        # The finalizer holds `memory`, so that it is unmapped only after it is unpinned.
-        weakref.finalize(buffer, lambda _: runtime.cudaHostUnregister(address), memory).atexit = False
-    return buffer
+    if source.is_cpu:
+        copy_values(target, source)
+    elif source.nbytes <= _STRIDED_COPY_BYTES or _is_flat(source):
+        # torch would conjugate or negate on the host, before the values have arrived there.
+        copy_values(target, source.resolve_conj().resolve_neg(), non_blocking=True)
+    else:
+        axis = next(axis for axis, size in enumerate(source.shape) if size > 1)
+        for halves in zip(target.chunk(2, axis), source.chunk(2, axis), strict=True):
+            _download(*halves)

@@ -1,18 +1,17 @@
-"""Tensors that live in host memory and visit the device a batch at a time, with copies overlapped.
+"""Tensors that live in host memory and visit the device a batch at a time, with copies overlapped."""
 
-Device buffers are allocated and freed on the compute stream only, and each copy is fenced on both
-sides, so the allocator needs no `record_stream` and its peak does not depend on timing.
-"""
-
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from tightfit.device.backends import backend_of
+from tightfit.device.link import Link, Transfer
+
 _ALIGNMENT_BYTES = 512
-_LARGEST_SLAB_BYTES = 1 << 30
+_SLAB_BYTES = 1 << 20  # small tensors share one, since pinning takes whole pages and a call to the driver
+_SMALL_BYTES = _SLAB_BYTES // 16
 
 
 @dataclass(frozen=True)
@@ -20,70 +19,60 @@ class Copy:
     """Device tensors that a side stream is still writing or reading."""
 
     tensors: list[Tensor]
-    done: Any
+    transfer: Transfer
 
 
 class Staging:
-    """Copies between `device` and host memory, on one side stream for each direction."""
+    """Brings tensors from their homes in host memory to an accelerator, and back."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._backend = torch.get_device_module(device)
-        with torch.accelerator.device_index(device.index):
-            self._uploads, self._downloads = self._backend.Stream(), self._backend.Stream()
+        self._backend = backend_of(device)
+        self._link = Link(self._backend)
         self._slab = torch.empty(0, dtype=torch.uint8, device="cpu")
-        self._allocated_bytes = 0
         self._storing: Copy | None = None
 
     def allocate(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        """Return an empty host tensor, pinned if the device is an accelerator."""
+        """Return an empty tensor in pinned host memory."""
         nbytes = torch.Size(shape).numel() * dtype.itemsize
-        padded = -(-nbytes // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES
-        if padded > len(self._slab):
-            # torch rounds each pinned allocation up to a power of two, so ask for one and cut it up.
-            wanted = max(padded, min(self._allocated_bytes // 4, _LARGEST_SLAB_BYTES))
-            self._slab = torch.empty(
-                1 << (wanted - 1).bit_length(),
-                dtype=torch.uint8,
-                device="cpu",
-                pin_memory=self._device.type != "cpu",
-            )
-        tensor, self._slab = self._slab[:nbytes], self._slab[padded:]
-        self._allocated_bytes += padded
+        if nbytes > _SMALL_BYTES:
+            tensor = self._backend.host_buffer(nbytes)
+        else:
+            if nbytes > len(self._slab):
+                self._slab = self._backend.host_buffer(_SLAB_BYTES)
+            tensor, self._slab = self._slab[:nbytes], self._slab[nbytes + -nbytes % _ALIGNMENT_BYTES :]
         # Through DLPack it gets a storage of its own: torch.save refuses one storage under two dtypes.
         return torch.from_dlpack(tensor.view(dtype).view(tuple(shape)))
 
     def fetch(self, homes: Sequence[Tensor]) -> Copy:
         """Start copying host tensors to the device."""
-        visitors = [torch.empty_like(home, device=self._device) for home in homes]
-        return Copy(visitors, self._copy(self._uploads, visitors, homes))
+        visitors = [torch.empty_like(home, device=self._backend.device) for home in homes]
+        return Copy(visitors, self._link.copy(zip(visitors, homes, strict=True), outward=False))
 
     def wait(self, copy: Copy) -> list[Tensor]:
         """Return the copy's device tensors, once later work on the compute stream is sure to follow it."""
-        self._backend.current_stream(self._device).wait_event(copy.done)
+        copy.transfer.wait()
         return copy.tensors
 
     def store(self, homes: Sequence[Tensor], visitors: Sequence[Tensor]) -> None:
         """Start copying device tensors home, and let go of those from the previous call."""
         previous = self._storing
-        self._storing = Copy(list(visitors), self._copy(self._downloads, homes, visitors))
+        self._storing = Copy(list(visitors), self._link.copy(zip(visitors, homes, strict=True), outward=True))
         if previous is not None:
             self.wait(previous)
 
     def finish(self) -> None:
         """Return when the host tensors can be read."""
         if self._storing is not None:
-            self._storing.done.synchronize()
+            self._storing.transfer.done.synchronize()
             self._storing = None
 
-    def _copy(self, stream: Any, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> Any:
-        stream.wait_stream(self._backend.current_stream(self._device))
-        with self._backend.stream(stream):
-            for target, source in zip(targets, sources, strict=True):
-                target.copy_(source, non_blocking=True)
-        done = self._backend.Event()
-        done.record(stream)
-        return done
+
+def pinned_bytes_for(sizes: Iterable[int]) -> int:
+    """The most that `allocate` pins for sets of a few tensors, given each set's bytes."""
+    padded = sum(
+        nbytes + min(nbytes, 3 * _SMALL_BYTES) // 8 + 4 * _ALIGNMENT_BYTES for nbytes in sizes if nbytes
+    )
+    return padded and padded + _SLAB_BYTES
 
 
 def staging_for(device: torch.device, home: object, argument: str) -> Staging | None:

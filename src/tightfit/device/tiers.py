@@ -11,16 +11,19 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
 import torch
 from torch import Tensor, UntypedStorage
 
+from tightfit.device.backends import backend_of, is_host
+from tightfit.device.link import Link, Transfer, link_rate
 from tightfit.device.progress import say
 from tightfit.device.sizes import format_size
 
 Wait = Callable[[], object]  # once it returns, the caller's later work follows the copy
-_GRAIN_BYTES = 1 << 16
+GRAIN_BYTES = 1 << 12  # a pool grows by multiples of this
 _BOUNCE_BYTES = 16 << 20
+_LINK_SAMPLE_BYTES = 8 << 20
+_FILE_SAMPLE_BYTES = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -41,16 +44,21 @@ class Tier(ABC):
     """A pool that only grows. A storage may lie in several extents, so the pool never fragments."""
 
     bytes_per_ns: float
+    in_host_memory = False
 
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
         self.pool_bytes = 0
         self._free: list[Extent] = []
+
+    def takes(self, storage: UntypedStorage) -> bool:
+        return storage.device == self.device
 
     def reserve(self, nbytes: int) -> None:
         """Make sure that `nbytes` are free."""
         lacking = nbytes - sum(extent.nbytes for extent in self._free)
         if lacking > 0:
-            grown = self._grow(-(-lacking // _GRAIN_BYTES) * _GRAIN_BYTES)
+            grown = self._grow(lacking + -lacking % GRAIN_BYTES)
             self.pool_bytes += sum(extent.nbytes for extent in grown)
             self.give_back(grown)
 
@@ -90,75 +98,76 @@ class Tier(ABC):
 
 
 class PinnedTier(Tier):
-    """Streams and events order the copies, so the host never waits for one."""
+    """Host memory. Streams and events order the copies, so the host never waits for one."""
 
-    def __init__(self, device: torch.device) -> None:
-        super().__init__()
-        self._device = device
-        self._backend = torch.get_device_module(device)
-        with torch.accelerator.device_index(device.index):
-            self._streams = {outward: self._backend.Stream() for outward in (True, False)}
+    in_host_memory = True
+
+    def __init__(self, device: torch.device, bytes_per_ns: float) -> None:
+        super().__init__(device)
+        self.bytes_per_ns = bytes_per_ns
+        self._link = Link(backend_of(device))
         self._slabs: list[Tensor] = []
-        self.bytes_per_ns = self._measure()
+        self._arriving: Transfer | None = None  # the latest copy back to the device
 
-    def _allocate(self, nbytes: int) -> Tensor:
-        return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=self._device.type != "cpu")
-
-    def _measure(self) -> float:
-        say("measuring the link to host memory")
-        host = self._allocate(_BOUNCE_BYTES)
-        source = torch.empty_like(host, device=self._device)
-        host.copy_(source)
-        began = time.perf_counter_ns()
-        for _ in range(4):
-            host.copy_(source)
-        return 4 * _BOUNCE_BYTES / (time.perf_counter_ns() - began)
+    def lend(self, nbytes: int) -> "PinnedTier":
+        """A tier with streams of its own, in a part of this pool that nothing else uses while it lives."""
+        loan, extents = PinnedTier(self.device, self.bytes_per_ns), self.take(nbytes)
+        weakref.finalize(loan, self.give_back, extents)
+        loan._slabs = [self._bytes_at(extent) for extent in extents]
+        loan.give_back([Extent(slab, 0, extent.nbytes) for slab, extent in enumerate(extents)])
+        loan.pool_bytes = nbytes
+        return loan
 
     def _grow(self, nbytes: int) -> list[Extent]:
-        available = psutil.virtual_memory().available
-        if nbytes > available:
-            raise MemoryError(
-                f"fit: the plan offloads {format_size(nbytes)} more to host memory, but only "
-                f"{format_size(available)} is free; pass offload=False, or a directory"
-            )
-        # torch rounds a pinned allocation up to a power of two, so ask only for those.
-        sizes = [1 << bit for bit in reversed(range(nbytes.bit_length())) if nbytes >> bit & 1]
-        first = len(self._slabs)
-        self._slabs += [self._allocate(size) for size in sizes]
-        return [Extent(slab, 0, size) for slab, size in enumerate(sizes, first)]
+        self._slabs.append(backend_of(self.device).host_buffer(nbytes))
+        _pinning.add(self)
+        return [Extent(len(self._slabs) - 1, 0, nbytes)]
+
+    def _bytes_at(self, extent: Extent) -> Tensor:
+        return self._slabs[extent.slab][extent.start : extent.start + extent.nbytes]
 
     def copy(self, moves: Sequence[Move], outward: bool) -> Wait:
-        stream = self._streams[outward]
-        stream.wait_stream(self._backend.current_stream(self._device))
-        with self._backend.stream(stream):
-            for storage, extents in moves:
-                parts = _bytes_of(storage).split([extent.nbytes for extent in extents])
-                for part, extent in zip(parts, extents, strict=True):
-                    host = self._slabs[extent.slab][extent.start : extent.start + extent.nbytes]
-                    target, source = (host, part) if outward else (part, host)
-                    target.copy_(source, non_blocking=True)
-        done = self._backend.Event()
-        done.record(stream)
-        return lambda: self._backend.current_stream(self._device).wait_event(done)
+        pairs = (
+            (part, self._bytes_at(extent))
+            for storage, extents in moves
+            for part, extent in zip(
+                _bytes_of(storage).split([e.nbytes for e in extents]), extents, strict=True
+            )
+        )
+        # An extent is free once a compute stream waits for its copy back, which another stream does not.
+        arriving, compute = self._arriving, backend_of(self.device).current_stream()
+        unordered = outward and arriving is not None and arriving.compute != compute
+        transfer = self._link.copy(pairs, outward, after=arriving if unordered else None)
+        if not outward:
+            self._arriving = transfer
+        return transfer.wait
+
+
+_pinning: "weakref.WeakSet[PinnedTier]" = weakref.WeakSet()
+
+
+def pinned_pool_bytes() -> int:
+    """Of all tiers in this process."""
+    return sum(tier.pool_bytes for tier in _pinning)
 
 
 class FileTier(Tier):
     """One file without a name, so that no other process sees it and no kill leaves it behind."""
 
-    def __init__(self, directory: Path, device: torch.device) -> None:
-        super().__init__()
-        self._directory, self._device = directory, device
+    def __init__(self, directory: Path, device: torch.device, host_bytes: int) -> None:
+        super().__init__(device)
+        self._directory, self._backend = directory, backend_of(device)
         self._file = tempfile.TemporaryFile(dir=directory, buffering=0)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         self._worker = ThreadPoolExecutor(1, "tightfit-offload")
-        if device.type == "cuda":
-            self._stream = torch.cuda.Stream(device)
-            self._bounce = torch.empty(_BOUNCE_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True)
+        if not self._backend.is_host:
+            self._stream = self._backend.new_stream()
+            self._bounce = self._backend.host_buffer(min(_BOUNCE_BYTES, max(GRAIN_BYTES, host_bytes)))
         self.bytes_per_ns = self._measure()
 
     def _measure(self) -> float:
         say("measuring writes to %s", self._directory)
-        sample = torch.zeros(4 * _GRAIN_BYTES, dtype=torch.uint8, device="cpu")
+        sample = torch.zeros(_FILE_SAMPLE_BYTES, dtype=torch.uint8, device="cpu")
         times = []
         for _ in range(8):
             began = time.perf_counter_ns()
@@ -177,12 +186,10 @@ class FileTier(Tier):
         return [Extent(0, self.pool_bytes, nbytes)]
 
     def copy(self, moves: Sequence[Move], outward: bool) -> Wait:
-        ready = (
-            torch.cuda.current_stream(self._device).record_event() if self._device.type == "cuda" else None
-        )
+        ready = None if self._backend.is_host else self._backend.current_stream().record_event()
         return self._worker.submit(self._move, moves, outward, ready).result
 
-    def _move(self, moves: Sequence[Move], outward: bool, ready: torch.cuda.Event | None) -> None:
+    def _move(self, moves: Sequence[Move], outward: bool, ready: torch.Event | None) -> None:
         if ready is not None:
             self._stream.wait_event(ready)
         for storage, extents in moves:
@@ -197,8 +204,8 @@ class FileTier(Tier):
                 offset += extent.nbytes
 
     def _through_host(self, data: Tensor, position: int, outward: bool) -> None:
-        with torch.cuda.stream(self._stream):
-            for part in data.split(_BOUNCE_BYTES):
+        with self._stream:
+            for part in data.split(len(self._bounce)):
                 bounce = self._bounce[: len(part)]
                 if outward:
                     bounce.copy_(part)
@@ -221,7 +228,11 @@ class FileTier(Tier):
             raise OSError(error.errno, f"fit: cannot {action} {self._directory}: {error.strerror}") from error
 
 
-def tier_for(offload: Path | bool | None, device: torch.device) -> Tier | None:
+def tier_for(offload: Path | bool | None, device: torch.device, host_bytes: int) -> Tier | None:
+    """`host_bytes` is the most that setting it up may pin."""
     if isinstance(offload, Path):
-        return FileTier(offload, device)
-    return PinnedTier(device) if offload is None and device.type == "cuda" else None
+        return FileTier(offload, device, host_bytes)
+    if offload is False or is_host(device) or host_bytes < GRAIN_BYTES:
+        return None
+    say("measuring the link to host memory")
+    return PinnedTier(device, link_rate(backend_of(device), min(_LINK_SAMPLE_BYTES, host_bytes)))

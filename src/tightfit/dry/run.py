@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,13 +11,14 @@ from torch import Tensor, nn
 
 from tightfit import _torch
 from tightfit.capture import masks
-from tightfit.device import memory
+from tightfit.device.backends import backend_of
 from tightfit.device.tiers import Tier
 from tightfit.dry.machine import Machine
 from tightfit.dry.masks import sampled_kind
 from tightfit.dry.variants import HollowLibrary
 from tightfit.planner.plan import Plan
 from tightfit.runtime.fitted import Fitted
+from tightfit.runtime.limits import DeviceLimit, Staged
 from tightfit.runtime.options import Options
 from tightfit.runtime.room import Budget
 from tightfit.runtime.scheduler import Scheduler
@@ -56,8 +57,19 @@ def _twin(tensor: Tensor, device: torch.device, mode: _torch.FakeTensorMode) -> 
         return twin.requires_grad_(tensor.requires_grad)
 
 
+class _GivenLimit(DeviceLimit):
+    """It takes the budget as given, and stands in for what a real step would measure."""
+
+    def budget_bytes(self, budget: Budget, in_use_bytes: int) -> int:
+        assert budget.nbytes is not None
+        return budget.nbytes
+
+    def margin_bytes(self, weight_bytes: int, unseen_bytes: int) -> int:
+        return self.backend.margin.bytes_for(weight_bytes) + self.backend.margin.workspace_bytes
+
+
 class DryRun(Fitted):
-    """It can only be asked for plans. Its budget is a number of bytes, or the least reachable."""
+    """It can only be asked for plans. Its budgets are numbers of bytes, the least reachable, or no host's."""
 
     fake_mode: _torch.FakeTensorMode
 
@@ -68,7 +80,7 @@ class DryRun(Fitted):
         self.fake_mode, self._asked = mode, options
         self.scheduler = Scheduler(HollowLibrary(options.compile, machine, mode))
         self._tier = machine.tier(options.offload)
-        self._margin_bytes = memory.margin_bytes(machine.device, options.budget.nbytes or 0)
+        self._limit = _GivenLimit(backend_of(machine.device))
         self._machine = machine
         self._real: dict[int, Callable[[], Tensor]] = {}  # by the id of each fake input
 
@@ -95,11 +107,21 @@ class DryRun(Fitted):
     def tier(self, device: torch.device) -> Tier | None:
         return self._tier
 
-    def margin_bytes(self, device: torch.device) -> int:
-        return self._margin_bytes
+    def limit(self, device: torch.device) -> DeviceLimit:
+        return self._limit
 
-    def kind_of(self, mask: Tensor, recipe: masks.Recipe) -> masks.Kind:
-        masks.facts_of(mask)  # for the memory that a real step takes here
+    def offload_bytes(self, staged: Staged, tier: Tier) -> int | None:
+        return self.options.host_budget.nbytes
+
+    def prepare(self, device: torch.device) -> None:
+        """Nothing runs on the device."""
+
+    def kinds_of(self, found: Sequence[Tensor], recipes: Sequence[masks.Recipe]) -> tuple[masks.Kind, ...]:
+        # For the memory that a real step takes here.
+        torch.stack([masks.facts_of(mask) for mask in found])
+        return tuple(map(self._kind_of, found, recipes))
+
+    def _kind_of(self, mask: Tensor, recipe: masks.Recipe) -> masks.Kind:
         try:
             with _torch.without_dispatch_modes():
                 return sampled_kind(mask, recipe, self._values_of)

@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
+from tightfit.device.backends import is_host
 from tightfit.device.sizes import parse_size
 from tightfit.dry.machine import Machine
 from tightfit.zero.collectives import Team
@@ -46,7 +47,7 @@ class ImaginedShards(ShardedOptimizer):
             for rank, parts in enumerate(bucket.parts):
                 owned[rank] += sum(part.size for part in parts)
         group: Any = _ImaginedGroup(owned.index(max(owned)), ranks) if ranks > 1 else None
-        team = Team(roster.device, group, native=machine.device.type == "cuda")
+        team = Team(roster.device, group, native=not is_host(machine.device))
         share = Share(optimizer, team.rank, None)
         share.add(bundles, self._groups_by_param())
         reducer = (

@@ -13,7 +13,8 @@ from tightfit._torch.symbols import evaluate
 from tightfit.capture.heads import Head
 from tightfit.capture.rows import Rows
 from tightfit.capture.segment import Instruction, Segment, sizes_by_symbol
-from tightfit.device.rates import Rates, nominal_rates
+from tightfit.device.backends import backend_of
+from tightfit.device.rates import Rates
 from tightfit.dry.machine import Machine
 from tightfit.variants.library import Library, Menu
 
@@ -24,9 +25,8 @@ class HollowLibrary(Library):
         self._machine, self._mode = machine, mode
 
     def _rates(self, device: torch.device, nominal: bool) -> Rates:
-        return (
-            nominal_rates(self._machine.device) if self._machine.absent else super()._rates(device, nominal)
-        )
+        absent = self._machine.absent
+        return backend_of(self._machine.device).nominal_rates if absent else super()._rates(device, nominal)
 
     def _make_menu(self, segment: Segment, sizes: tuple[int, ...], tiling: Head | Rows | None) -> Menu:
         if self._machine.absent:

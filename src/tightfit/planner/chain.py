@@ -43,6 +43,7 @@ class Call:
 class Chain:
     calls: tuple[Call, ...]
     link_bytes_per_ns: float | None = None  # None: nothing can be offloaded
+    host_bytes: int | None = None  # the most that may be offloaded; None: any amount
 
     def copy_ns(self, nbytes: int) -> int:
         assert self.link_bytes_per_ns is not None

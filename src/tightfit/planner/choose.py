@@ -1,10 +1,24 @@
 """Picks the schedule for a given room. The search proposes, and the simulator has the last word."""
 
+import itertools
+import math
+from dataclasses import replace
 from functools import cached_property
+from typing import NamedTuple
 
-from tightfit.planner.chain import Chain, Schedule, keep_everything
+from tightfit.planner.chain import Chain, Offload, Schedule, keep_everything
 from tightfit.planner.search import Search
 from tightfit.planner.simulate import Outcome, simulate
+
+
+class _Point(NamedTuple):
+    """A schedule that a search has found, with the search's own figures for it."""
+
+    ns: float
+    need: int
+    offloaded: float
+    search: Search
+    number: int
 
 
 class Planner:
@@ -13,11 +27,12 @@ class Planner:
     def __init__(self, chain: Chain, only: Schedule | None = None) -> None:
         """`only` leaves no choice: it is the schedule that the user asked for."""
         self.chain = chain
-        self.unconstrained = keep_everything(chain)
-        self.fastest = self.unconstrained if only is None else only
-        self._forced = only is not None
+        self._host_bytes = math.inf if chain.host_bytes is None else chain.host_bytes
         self._outcomes: dict[Schedule, Outcome] = {}
-        self._points: dict[int, tuple[Schedule, int]] = {}
+        self._schedules: dict[_Point, tuple[Schedule, Outcome]] = {}
+        self.unconstrained = keep_everything(chain)
+        self.fastest = self.unconstrained if only is None else self._within_host(only)
+        self._forced = only is not None
         # The search counts a shared value twice during forward, so its figures can be this much too high.
         self._slack = sum(value.nbytes for call in chain.calls for value in call.outputs if value.shared)
 
@@ -27,20 +42,24 @@ class Planner:
         return self._outcomes[schedule]
 
     def within(self, room_bytes: int) -> Schedule | None:
-        """The fastest schedule that fits, if any does."""
+        """The fastest schedule that fits the room and the host, if any does."""
         if self.outcome(self.fastest).peak_bytes <= room_bytes:
             return self.fastest
-        for point in reversed(range(len(self._needs))):
-            if self._needs[point] - self._slack <= room_bytes and self._point(point)[1] <= room_bytes:
-                return self._point(point)[0]
-        return None
+        found = self._first_within(self._unlimited, room_bytes)
+        if found is None or self._played(found)[1].host_bytes > self._host_bytes:
+            found = self._first_within(self._limited, room_bytes)
+        return None if found is None else self._played(found)[0]
+
+    def _first_within(self, points: list[_Point], room_bytes: int) -> _Point | None:
+        likely = (point for point in points if point.need - self._slack <= room_bytes)
+        return next((point for point in likely if self._played(point)[1].peak_bytes <= room_bytes), None)
 
     @cached_property
     def floor_bytes(self) -> int:
         floor = self.outcome(self.fastest).peak_bytes
-        for point, need in enumerate(self._needs):
-            if need - self._slack < floor:
-                floor = min(floor, self._point(point)[1])
+        for point in sorted(self._limited, key=lambda point: point.need):
+            if point.need - self._slack < floor:
+                floor = min(floor, self._played(point)[1].peak_bytes)
         return floor
 
     @cached_property
@@ -49,16 +68,44 @@ class Planner:
         assert schedule is not None
         return schedule
 
-    @cached_property
-    def _search(self) -> Search:
-        return Search(self.chain)
+    @property
+    def is_short_of_host(self) -> bool:
+        """Whether more host memory would lower the floor."""
+        return any(p.offloaded > self._host_bytes and p.need < self.floor_bytes for p in self._unlimited)
 
     @cached_property
-    def _needs(self) -> list[int]:
-        return [] if self._forced else self._search.needs
+    def _unlimited(self) -> list[_Point]:
+        """The fastest first, whatever they offload."""
+        return [] if self._forced else _points_of(Search(self.chain))[::-1]
 
-    def _point(self, point: int) -> tuple[Schedule, int]:
-        if point not in self._points:
-            schedule = self._search.schedule(point)
-            self._points[point] = (schedule, self.outcome(schedule).peak_bytes)
-        return self._points[point]
+    @cached_property
+    def _limited(self) -> list[_Point]:
+        """The fastest first, of those that the host has room for."""
+        points, count, limit = self._unlimited, len(self.chain.calls), self._host_bytes
+        if any(point.offloaded > limit for point in points):
+            # The search starts at the last call, so under one quota for all, late calls would use it up.
+            # Even shares also hide copies best. But they rule out one tensor that takes most of the host.
+            even = [limit * (count - index) / count for index in range(count)]
+            searches = (Search(self.chain, quotas) for quotas in (even, [limit] * count))
+            points = [*points, *itertools.chain.from_iterable(map(_points_of, searches))]
+        return sorted((point for point in points if point.offloaded <= limit), key=lambda point: point[:3])
+
+    def _played(self, point: _Point) -> tuple[Schedule, Outcome]:
+        if point not in self._schedules:
+            schedule = point.search.schedule(point.number)
+            self._schedules[point] = schedule, self.outcome(schedule)
+            assert self._schedules[point][1].host_bytes <= point.offloaded
+        return self._schedules[point]
+
+    def _within_host(self, schedule: Schedule) -> Schedule:
+        """The earliest groups stay away longest, so they go first, and those that find no room stay."""
+        groups, room = [], self._host_bytes
+        for group, nbytes in zip(schedule, self.outcome(schedule).offloaded_bytes, strict=True):
+            groups.append(group if nbytes <= room else replace(group, offload=Offload.NONE))
+            room -= nbytes if nbytes <= room else 0
+        return tuple(groups)
+
+
+def _points_of(search: Search) -> list[_Point]:
+    figures = zip(search.times, search.needs, search.offloaded, strict=True)
+    return [_Point(ns, need, moved, search, number) for number, (ns, need, moved) in enumerate(figures)]

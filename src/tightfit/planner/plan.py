@@ -107,14 +107,3 @@ class Plan:
 
 def listed(parts: dict[str, int]) -> str:
     return ", ".join(f"{name} {format_size(nbytes)}" for name, nbytes in parts.items() if nbytes > 0)
-
-
-class BudgetError(RuntimeError):
-    """No plan fits. `budget` and `needed` are bytes."""
-
-    def __init__(self, message: str, budget: int, needed: int) -> None:
-        super().__init__(message)
-        self.budget, self.needed = budget, needed
-
-    def __reduce__(self) -> tuple[type, tuple[str, int, int]]:
-        return type(self), (str(self), self.budget, self.needed)

@@ -8,8 +8,11 @@ search, so one search answers every budget, and more budget is never slower.
 A frontier that outgrows its allowance is thinned, always keeping both ends. Short chains are
 therefore solved exactly, and long ones nearly so. With offload the search is a heuristic, since a
 point that loses on both counts might have left more room for a copy in flight.
+
+A limit on the bytes offloaded is met by quotas: each suffix may offload only so much.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -40,6 +43,7 @@ class _Frontier:
     need: _Floats
     ns: _Floats
     head_need: _Floats  # during its first call alone, which is when copies are in flight
+    moved: _Floats  # offloaded in all
     length: _Ints  # of the span; 0 for a call that keeps
     choice: _Ints  # the option, or the span's column
     offload: _Ints
@@ -59,9 +63,11 @@ class _Groups:
 
 
 class Search:
-    def __init__(self, chain: Chain) -> None:
+    def __init__(self, chain: Chain, quotas: Sequence[float] | None = None) -> None:
+        """`quotas`: for each call, the most that the groups from there on may offload together."""
         self._chain = chain
         count = len(chain.calls)
+        self._quotas = [np.inf] * count if quotas is None else quotas
         modes = 1 if chain.link_bytes_per_ns is None else len(Offload)
         work = _SPAN_WORK / max(1, modes * count * count / 2)
         self._span_columns = int(np.clip(work**0.4, 3, 64))
@@ -82,9 +88,9 @@ class Search:
         )  # by stop: outputs of the visited calls, unshared and shared
         self._spans: dict[int, _Spans] = {}
         self._frontiers: dict[int, _Frontier] = {}
-        self._samples = np.full((4, count + 1, self._span_points), np.inf)  # what spans see of each frontier
+        self._samples = np.full((5, count + 1, self._span_points), np.inf)  # what spans see of each frontier
         none, zero = np.full(1, -np.inf), np.zeros(1, np.intp)
-        self._store(count, _Frontier(none, np.zeros(1), none, zero, zero, zero, zero))
+        self._store(count, _Frontier(none, np.zeros(1), none, np.zeros(1), zero, zero, zero, zero))
         for index in reversed(range(count)):
             self._visit(index)
 
@@ -92,6 +98,15 @@ class Search:
     def needs(self) -> list[int]:
         """Each point's bytes, rising. Shared values can make them too high, never too low."""
         return [int(need) for need in self._frontiers[0].need]
+
+    @property
+    def times(self) -> list[float]:
+        """Each point's nanoseconds, falling."""
+        return self._frontiers[0].ns.tolist()
+
+    @property
+    def offloaded(self) -> list[float]:
+        return self._frontiers[0].moved.tolist()
 
     def schedule(self, point: int) -> Schedule:
         groups: list[Group] = []
@@ -123,7 +138,8 @@ class Search:
         need = np.maximum(forward + call.forward_base, backward)
         keeps = _Groups(np.zeros(1, np.intp), need, ns, need, kept, saved + self._incoming[index])
         after = self._frontiers[index + 1]
-        suffix = np.stack([after.need, after.ns, after.head_need, np.arange(len(after.ns))])[:, None]
+        points = np.arange(len(after.ns))
+        suffix = np.stack([after.need, after.ns, after.head_need, after.moved, points])[:, None]
         found = self._extend(index, keeps, suffix, None)
         if call.replayable:
             allowed = 1 if call.same_on_replay else None
@@ -172,7 +188,7 @@ class Search:
 
     def _extend(self, index: int, groups: _Groups, suffix: _Floats, rival: _Frontier | None) -> _Frontier:
         """The frontier of `rival` and of each group followed by each point of its row in `suffix`."""
-        rest_need, rest_ns, rest_head, rest = suffix
+        rest_need, rest_ns, rest_head, rest_moved, rest = suffix
         ways = [(Offload.NONE, groups.ns, groups.kept)]
         if self._chain.link_bytes_per_ns is not None and self._chain.calls[index].replayable:
             copy_ns = np.rint(groups.movable / self._chain.link_bytes_per_ns)
@@ -190,13 +206,15 @@ class Search:
             if offload is Offload.OVERLAPPED:
                 later_need = np.maximum(later_need, groups.kept[row] + rest_head[row, point, None])
             need, total = np.maximum(groups.need[row], later_need), ns[row] + rest_ns[row, point, None]
-            pair, column = at = np.nonzero(total < _to_beat(rival, need))
+            moved = np.broadcast_to((groups.kept - held)[row] + rest_moved[row, point, None], need.shape)
+            pair, column = at = np.nonzero((total < _to_beat(rival, need)) & (moved <= self._quotas[index]))
             row, point = row[pair], point[pair]
             parts.append(
                 _Frontier(
                     need[at],
                     total[at],
                     groups.head_need[row, column],
+                    moved[at],
                     groups.length[row],
                     column,
                     np.full(len(row), offload.value),
@@ -211,8 +229,8 @@ class Search:
     def _store(self, index: int, frontier: _Frontier) -> None:
         self._frontiers[index] = frontier
         picks = _spread(frontier, self._span_points)
-        sample = (frontier.need[picks], frontier.ns[picks], frontier.head_need[picks], picks)
-        self._samples[:, index, : len(picks)] = sample
+        columns = (frontier.need, frontier.ns, frontier.head_need, frontier.moved)
+        self._samples[:, index, : len(picks)] = (*(column[picks] for column in columns), picks)
 
 
 def _to_beat(rival: _Frontier | None, need: _Floats) -> _Floats | float:

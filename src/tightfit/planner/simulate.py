@@ -38,6 +38,11 @@ class Outcome:
     peak: Moment
     offloaded_bytes: tuple[int, ...]  # for each group
 
+    @property
+    def host_bytes(self) -> int:
+        """All of it is away when forward ends."""
+        return sum(self.offloaded_bytes)
+
 
 def simulate(chain: Chain, schedule: Schedule) -> Outcome:
     """Raises ValueError if the schedule breaks a rule of the chain."""

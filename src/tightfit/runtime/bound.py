@@ -8,6 +8,7 @@ from functools import cached_property
 from tightfit._torch.symbols import evaluate
 from tightfit.capture.ops import Expr, same_layout
 from tightfit.capture.programs import Program, Site
+from tightfit.device.backends import main_device
 from tightfit.device.progress import say
 from tightfit.planner.chain import Call, Chain, Group, Offload, Option, Value, fastest_option
 from tightfit.planner.simulate import simulate
@@ -81,7 +82,7 @@ class Bound:
             if number < len(site.inputs)
         }
         self.freed = self._freed_inputs()
-        self.device = next((m.device for m in self.menus if m.device.type != "cpu"), self.menus[0].device)
+        self.device = main_device(menu.device for menu in self.menus)
         # A replay must then give the very same bits, so each call keeps to the variant that it first ran.
         self.delicate = any(menu.traits.delicate for menu in self.menus)
         # Each call then dies in its own backward, and with the first reader of an input goes that input.

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from tightfit import _torch
+from tightfit.device.draws import RandomState
 from tightfit.variants.variant import Variant
 
 if TYPE_CHECKING:
@@ -80,7 +81,7 @@ class Call:
         self.run, self.index, self.inputs = run, index, inputs
         self.variant: Variant | None = None
         self.saved: list[Tensor] | None = None
-        self.random_state: tuple[Tensor, ...] | None = None
+        self.random_state: RandomState | None = None
         self.watches: list[Watch | None] = []  # numbered as in `Traits.eager_reads`
         self.spent: frozenset[int] = frozenset()  # what eager would have freed by now, numbered likewise
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 
 from tightfit.device.sizes import format_size
 from tightfit.planner.outlook import Outlook, Usage
-from tightfit.planner.plan import BudgetError, Plan, PlannedSegment, listed
+from tightfit.planner.plan import Plan, PlannedSegment, listed
+from tightfit.runtime.errors import BudgetError
 from tightfit.runtime.room import Room
 from tightfit.runtime.scheduler import Decision
 from tightfit.runtime.script import Hold
@@ -104,6 +105,9 @@ class Verdict:
         if needed == self.step_bytes:
             weights = parts["weights"]
             parts = {"weights": weights, "optimizer.step(), with state and gradients": needed - weights}
+        elif self.decision.planner.is_short_of_host:
+            host = format_size(self.room.host_bytes or 0)
+            remedies = [f"raise host_budget, which leaves {host} for offloading", *remedies]
         return budget_error(self.room, needed, parts, remedies, partial)
 
 
@@ -121,7 +125,18 @@ def budget_error(
         amount, budget = f"{needed:,} bytes", f"{room.budget:,} bytes"
     return BudgetError(
         f"fit: the step needs {'at least ' if partial else ''}{amount} but the budget is {budget} "
-        f"({listed(parts)}); raise the budget, or {', or '.join(advice)}",
+        f"({listed(parts)}); raise the budget, or {', or '.join(advice)} [{room.out_of_memory}]",
         room.budget,
         needed,
+    )
+
+
+def shortage_error(room: Room, limit_bytes: int) -> BudgetError:
+    """The allocator ran out within `room.budget`, and no leaner way was left."""
+    return BudgetError(
+        f"fit: the device ran out of memory within a budget of {format_size(room.budget)}, and the step "
+        "could not go on with less; another program may be using the device. The step's gradients may be "
+        f"incomplete, so zero them, and repeat it or use a smaller batch [{room.out_of_memory}]",
+        limit_bytes,
+        max(room.budget, limit_bytes + 1),
     )

@@ -19,12 +19,13 @@ from tightfit.capture import marks, masks
 from tightfit.capture.containers import Entrances, own_copy
 from tightfit.capture.outputs import selected
 from tightfit.capture.switches import left_to_the_planner
-from tightfit.device import memory
+from tightfit.device.backends import HOST, backend_of, fitting_device, is_host
 from tightfit.device.graphs import Recorder
 from tightfit.device.progress import say
 from tightfit.device.tiers import Tier, tier_for
 from tightfit.runtime.explain import Verdict
 from tightfit.runtime.graphs import CapturedGraph
+from tightfit.runtime.limits import DeviceLimit, HostLimit, Staged
 from tightfit.runtime.options import Options
 from tightfit.runtime.recordings import Recordings
 from tightfit.runtime.residents import find_optimizers
@@ -37,7 +38,6 @@ from tightfit.variants.library import Library
 _scope: contextvars.ContextVar[Scope | None] = contextvars.ContextVar("tightfit_scope", default=None)
 _RECAPTURES = 64  # of one function
 _MOST_REGIONS = 200
-_MOST_LEARNT = 0.1  # of a step, so that one spike cannot take the budget for ever
 _UNEXPLAINED = "Dynamo did not capture this code"
 
 
@@ -76,7 +76,7 @@ class Fitted:
         self._forward, self.options = forward, options
         self.module = module
         self.weights: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
-        self.device = torch.device("cpu")
+        self.device = HOST
         self.scheduler = Scheduler(Library(options.compile))
         self.graphs: list[CapturedGraph] = []
         self.recordings = Recordings()
@@ -86,7 +86,9 @@ class Fitted:
         self.had_ample_room = self.had_to_spill = False
         self._tiers: dict[torch.device, Tier | None] = {}
         self._dynamos: dict[Hashable, Dynamo] = {}
-        self._learnt_margin_bytes = 0
+        self._limits: dict[torch.device, DeviceLimit] = {}
+        self._host_limit = HostLimit(options.host_budget)
+        self._may_miss_optimizers = True
         self._built_by_last_step = self._built()
         self._first_shape: torch.Size | None = None
         self._sizes_have_changed = False
@@ -103,7 +105,6 @@ class Fitted:
     def _capture(self) -> Dynamo:
         say("capturing the forward pass")
         marks.record_marks()
-        find_optimizers()
         backend = functools.partial(_backend, weakref.ref(self))
         # A library's one-time notice between the head and the loss would keep the logits whole.
         once = {method for name, method in vars(logging.Logger).items() if name.endswith("_once")}
@@ -128,7 +129,7 @@ class Fitted:
 
     def tier(self, device: torch.device) -> Tier | None:
         if device not in self._tiers:
-            self._tiers[device] = tier_for(self.options.offload, device)
+            self._tiers[device] = tier_for(self.options.offload, device, self._host_limit.most_bytes)
         return self._tiers[device]
 
     def wrapping(self) -> Wrapping:
@@ -137,11 +138,23 @@ class Fitted:
         groups = fsdp.groups_in(self._modules)
         return under_fsdp(groups, self.device) if groups else Wrapping()
 
-    def kind_of(self, mask: Tensor, recipe: masks.Recipe) -> masks.Kind:
-        return masks.classify(mask)
+    def kinds_of(self, found: Sequence[Tensor], recipes: Sequence[masks.Recipe]) -> tuple[masks.Kind, ...]:
+        return masks.classify(found)
 
-    def margin_bytes(self, device: torch.device) -> int:
-        return memory.margin_bytes(device, self.options.budget.nbytes or 0) + self._learnt_margin_bytes
+    def limit(self, device: torch.device) -> DeviceLimit:
+        if device not in self._limits:
+            self._limits[device] = DeviceLimit(backend_of(device))
+        return self._limits[device]
+
+    def offload_bytes(self, staged: Staged, tier: Tier) -> int | None:
+        return self._host_limit.offload_bytes(staged, tier.pool_bytes)
+
+    def prepare(self, device: torch.device) -> None:
+        """Before a forward is measured."""
+        backend_of(device).warm_up()
+        if self.options.cuda_graphs:
+            Recorder.prepare(device)
+        self.limit(device).notice_shortages()
 
     def __call__(self, args: Any, kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
@@ -180,8 +193,10 @@ class Fitted:
             self.weights.update((id(t), t) for t in tensors if id(t) not in self.weights)
         if (ddp := _torch.active_ddp()) is not None:
             self._ddp = weakref.ref(ddp)
-        devices = (tensor.device for tensor in (*self.all_weights(), *arguments))
-        self.device = next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
+        tensors = list(self.all_weights())
+        if all(is_host(weight.device) for weight in tensors):
+            tensors += arguments
+        self.device = fitting_device(tensor.device for tensor in tensors)
         return self.device
 
     def run(self, args: Any, kwargs: Any, written: list[tuple[Tensor, Tensor]] | None) -> tuple[Any, Scope]:
@@ -190,6 +205,9 @@ class Fitted:
         """
         tensors = _torch.tensor_leaves((args, kwargs))
         device, dynamo = self.find_device(tensors), self._dynamo()
+        if self._may_miss_optimizers and self.fake_mode is None:
+            find_optimizers()
+            self._may_miss_optimizers = written is not None  # one is often made after a trial
         scope = Scope(self, device, tensors, written)
         token, built = _scope.set(scope), self._built()
         try:
@@ -203,6 +221,10 @@ class Fitted:
             if self.options.cuda_graphs:
                 Recorder.check(self.device)  # only now is a function's device known
             scope.finish(result)
+        except torch.OutOfMemoryError as error:
+            scope.abandon()
+            self._may_miss_optimizers = True  # a search for the batch size makes a new one for each try
+            raise scope.as_refusal(error)  # noqa: B904
         except BaseException:
             scope.abandon()
             raise
@@ -234,7 +256,7 @@ class Fitted:
             self.recordings.settle(verdict)
         spilled = sum(verdict.spilled_bytes.values())
         self.had_to_spill = spilled > 0 and planner.floor_bytes + spilled > verdict.room.free_bytes
-        before = memory.high_water_bytes(self.device)
+        before = backend_of(self.device).high_water_bytes()
         if before is not None:
             _torch.after_backward(functools.partial(self._learn, verdict, before))
 
@@ -243,11 +265,9 @@ class Fitted:
 
         Compiling and the first sight of a shape try out kernels, which later steps do not repeat.
         """
-        after, built = memory.high_water_bytes(self.device) or 0, self._built()
+        after, built = backend_of(self.device).high_water_bytes() or 0, self._built()
         if after > before and built == self._built_by_last_step:
-            planned = verdict.total(verdict.decision.outcome.peak_bytes)
-            margin = min(self._learnt_margin_bytes + after - planned, int(_MOST_LEARNT * planned))
-            self._learnt_margin_bytes = max(self._learnt_margin_bytes, margin)
+            self.limit(self.device).learn(verdict.total(verdict.decision.outcome.peak_bytes), after)
         self._built_by_last_step = built
 
     def remedies(self, verdict: Verdict | None) -> list[str]:

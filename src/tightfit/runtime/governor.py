@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING
 
 from tightfit import _torch
 from tightfit.planner.chain import Group
-from tightfit.planner.plan import BudgetError
 from tightfit.runtime.bound import Bound
-from tightfit.runtime.explain import Verdict, budget_error
+from tightfit.runtime.errors import BudgetError
+from tightfit.runtime.explain import Verdict, budget_error, shortage_error
 from tightfit.runtime.room import Room
 from tightfit.runtime.scheduler import Decision, Terms
-from tightfit.runtime.script import Entry, Hold, Leaf, Record, Visit, part_of
+from tightfit.runtime.script import Entry, Hold, Leaf, Record, Script, Visit, part_of
 from tightfit.runtime.survey import allocated_bytes, pool_bytes, survey
 
 if TYPE_CHECKING:
@@ -31,14 +31,30 @@ class Governor:
         self._manual = self._fitted.options.manual
         self._spilling = self._fitted.had_to_spill or self._fitted.options.budget.least
         self._unspilled_bytes = 0  # what was left after the last spill
+        self._reconsidered = False  # the device's limit
+        self.ran_short = False  # the allocator did, so the rest of the step is as lean as it can be
 
     def lose_plan(self) -> None:
         self._expected, self._keeping = None, False
 
     @property
     def _terms(self) -> Terms:
-        tier = self._scope.tier
-        return Terms(self._manual, None if tier is None else tier.bytes_per_ns)
+        """A new plan replaces the old one, so what that has offloaded is not in its way."""
+        tier, left = self._scope.tier, self.host_bytes_left()
+        host_bytes = None if left is None else max(0, left + self._scope.offloaded_bytes)
+        return Terms(self._manual, None if tier is None else tier.bytes_per_ns, host_bytes)
+
+    def host_bytes_left(self) -> int | None:
+        """None if the tier has no limit."""
+        limit, tier = (self._room or self._measure()).host_bytes, self._scope.tier
+        return None if limit is None or tier is None else limit - tier.used_bytes
+
+    def spillable_bytes(self) -> int | None:
+        """What the host has left beyond all that the plan is yet to send."""
+        left = self.host_bytes_left()
+        if left is None or self._expected is None:
+            return left
+        return left - max(0, self._expected.decision.outcome.host_bytes - self._scope.offloaded_bytes)
 
     def is_gathered(self, storage: int) -> bool:
         """FSDP2 fills these again and again with the same weights."""
@@ -50,16 +66,43 @@ class Governor:
             self._first_resident_bytes = self._room.residents.total
         return self._room
 
-    def _evict_a_rival(self) -> bool:
-        """The oldest first, since its backward is likely the furthest off."""
+    def _find_room(self) -> bool:
+        """Evict the oldest rival, since its backward is likely the furthest off. Or else a recording."""
         for rival in self._scope.rivals():
-            held = rival.held_bytes
-            if held:
+            if held := rival.held_bytes + rival.offloaded_bytes:
                 rival.evict()
-                if rival.held_bytes < held:
+                if rival.held_bytes + rival.offloaded_bytes < held:
                     self._measure()
                     return True
-        return self._evict_a_recording(sparing=None)
+        return self._evict_a_recording(sparing=None) or self._reconsider()
+
+    def _reconsider(self) -> bool:
+        if self._reconsidered or self._room is None:
+            return False
+        self._reconsidered, before = True, self._room.budget
+        self._fitted.limit(self._scope.ledger.device).reconsider()
+        return self._measure().budget > before
+
+    def after_shortage(self) -> None:
+        self.ran_short = True
+        self._fitted.limit(self._scope.ledger.device).lower((self._room or self._measure()).budget)
+        for rival in self._scope.rivals():
+            rival.evict()
+        while self._evict_a_recording(sparing=None):
+            pass
+        self._scope.evict()
+        self._measure()
+
+    def shortage_error(self) -> BudgetError:
+        room = self._room or self._measure()
+        return shortage_error(room, self._fitted.limit(self._scope.ledger.device).lower(room.budget))
+
+    def leanest(self, verdict: Verdict) -> Verdict:
+        """For the same step, whatever the room."""
+        decision = self._fitted.scheduler.decide(verdict.decision.script, self._terms, None)
+        assert decision is not None
+        self._reserve(verdict := replace(verdict, decision=decision))
+        return verdict
 
     def _evict_a_recording(self, sparing: Bound | None) -> bool:
         evicted = any(owner.evict(sparing) for owner in self._scope.ledger.recordings)
@@ -104,7 +147,7 @@ class Governor:
         script = record.script(gradients, forward_bytes, fixed)
         least = self._fitted.options.budget.least
         decision = self._fitted.scheduler.decide(
-            script, self._terms, None if least or leanest else room.free_bytes
+            script, self._terms, None if least or leanest or self.ran_short else room.free_bytes
         )
         if decision is None:
             return None
@@ -123,8 +166,7 @@ class Governor:
 
     def _reserve(self, verdict: Verdict) -> None:
         if self._scope.tier is not None:
-            sent = sum(run.offloaded_bytes for run in self._scope.runs())
-            self._scope.tier.reserve(sum(verdict.decision.outcome.offloaded_bytes) - sent)
+            self._scope.tier.reserve(verdict.decision.outcome.host_bytes - self._scope.offloaded_bytes)
 
     def _expect(self, first: Bound) -> None:
         record = self._fitted.scheduler.guess(first)
@@ -143,7 +185,7 @@ class Governor:
                     self._expected = None
                     continue
                 self._reserve(self._expected)
-            elif not self._evict_a_rival():
+            elif not self._find_room():
                 self._keeping = False
                 return
 
@@ -176,11 +218,13 @@ class Governor:
         if self._expected is not None and self._is_expected(notes.entries):
             return part_of(self._expected.decision.schedule, first, bound), True
         self._expected = None
-        needed = self._check_alone(bound, first)
+        needed, alone = self._check_alone(bound, first)
         room = self._room
         assert room is not None
-        if self._manual and not scope.trial:
-            return bound.as_marked(scope.tier is not None), True
+        if self._manual and not (scope.trial or self.ran_short):
+            left = self.host_bytes_left()
+            terms = replace(self._terms, host_bytes=left and max(0, left))
+            return part_of(self._fitted.scheduler.planner(alone, terms).fastest, 0, bound), True
         share = 1 if self._fitted.had_ample_room else _BLIND_SHARE
         unforced = not (self._fitted.options.budget.least or scope.trial)
         self._keeping &= unforced and scope.held_bytes + needed <= share * room.free_bytes
@@ -189,10 +233,10 @@ class Governor:
         scope.evict()
         return bound.keeping_nothing(), False
 
-    def _check_alone(self, bound: Bound, first: int) -> int:
+    def _check_alone(self, bound: Bound, first: int) -> tuple[int, Script]:
         """Refuse a program that could not run even if it were the whole step.
 
-        Returns its unconstrained peak.
+        Returns its unconstrained peak, and its script as such a step.
         """
         notes = self._scope.notes
         entry = notes.entries[-1]
@@ -207,18 +251,19 @@ class Governor:
             assert self._room is not None
             room = self._room
             gradients = list(room.gradients(leaves, self._detained()))
-            planner = self._fitted.scheduler.planner(record.script(gradients, 0), self._terms)
+            script = record.script(gradients, 0)
+            planner = self._fitted.scheduler.planner(script, self._terms)
             unconstrained = planner.outcome(planner.unconstrained).peak_bytes
             if unconstrained + entry.base_bytes <= room.free_bytes:
-                return unconstrained + entry.base_bytes
+                return unconstrained + entry.base_bytes, script
             lasting = replace(room, loose_bytes=0)
             if max(planner.floor_bytes, room.step_bytes(leaves) - room.fixed_bytes) > lasting.free_bytes:
                 error = self._refusal(record, lasting, gradients, partial=True)
             elif bound.least_forward_bytes + entry.base_bytes > room.free_bytes:
                 error = self._overdrawn(room, entry.base_bytes + bound.least_forward_bytes)
             else:
-                return unconstrained + entry.base_bytes
-            if not self._evict_a_rival():
+                return unconstrained + entry.base_bytes, script
+            if not self._find_room():
                 raise error
 
     def _overdrawn(self, room: Room, own_bytes: int) -> BudgetError:
@@ -246,7 +291,7 @@ class Governor:
         self._spill(scope.notes.account.nbytes + ahead > room.free_bytes)
         while scope.notes.account.nbytes + scope.held_bytes > room.free_bytes:
             held = scope.held_bytes
-            if not self._evict_a_rival():
+            if not self._find_room():
                 scope.evict()
                 if (
                     scope.held_bytes == held
@@ -265,7 +310,7 @@ class Governor:
             gradients = list(room.gradients(record.leaves, detained=False))
             planner = self._fitted.scheduler.planner(record.script(gradients, 0), self._terms)
             if planner.within(room.free_bytes) is None or room.step_bytes(record.leaves) > room.budget:
-                if not scope.spill():
+                if not (scope.spill() or self._reconsider()):
                     raise self._refusal(record, room, gradients, partial=False)
                 self.after_forward()
 
@@ -297,7 +342,7 @@ class Governor:
             )
             if verdict is not None:
                 break
-            if not self._evict_a_rival():
+            if not self._find_room():
                 raise self._refusal(record, room, gradients, partial=False)
         if verdict.decision.schedule != (self._expected and self._expected.decision.schedule):
             self._reserve(verdict)
@@ -319,4 +364,6 @@ class Governor:
         decision = Decision(script, self._fitted.scheduler.planner(script, self._terms), guessed.schedule)
         verdict = replace(self._expected, decision=decision, room=room, gradients=tuple(gradients))
         verdict = self._with_spill(replace(verdict, step_bytes=room.step_bytes(record.leaves)))
-        return verdict if verdict.total(decision.outcome.peak_bytes) <= room.budget else None
+        host_bytes, outcome = decision.planner.chain.host_bytes, decision.outcome
+        fits = host_bytes is None or outcome.host_bytes <= host_bytes
+        return verdict if fits and verdict.total(outcome.peak_bytes) <= room.budget else None

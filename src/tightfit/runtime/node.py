@@ -1,18 +1,23 @@
 """A segment call as one node in eager autograd."""
 
 import contextlib
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from tightfit import _torch
 from tightfit.capture.ops import Spec, same_layout
-from tightfit.device.memory import drawing_again
+from tightfit.device.draws import drawing_again
 from tightfit.runtime.cells import Call
 from tightfit.variants.library import Menu
 
+if TYPE_CHECKING:
+    from tightfit.runtime.scope import Scope
+
+Gradients = Sequence[Tensor | None]
 FREED = (
     "Trying to backward through the graph a second time (or directly access saved tensors after they have "
     "already been freed). Specify retain_graph=True if you need to backward through the graph a second time."
@@ -79,22 +84,46 @@ class _Node(torch.autograd.Function):
         changed = [n for n, watch in enumerate(call.watches) if watch is not None and watch.changed]
         if not reads.isdisjoint(changed):
             raise RuntimeError(MODIFIED.format(name=run.bound.sites[call.index].name))
-        run.scope.backward_reaches(run)
-        run.reach(call)
-        if torch.is_grad_enabled():
-            return (None, *_differentiably(ctx, call, menu, given))
-        assert call.variant is not None
-        if changed:
-            run.check_unchanged(call, call.variant.inputs_read)
-        if not _torch.backward_keeps_graph():
-            call.spent |= reads
-            # An output whose own part of the segment is untouched may still get a backward of its own.
-            if not any(own and not own & call.spent for own in menu.traits.eager_reads):
-                ctx.call = None
-        variant, (inputs, saved) = call.variant, run.hand_over(call)
-        with _torch.named_in_traces(f"tightfit: backward {run.bound.sites[call.index].name}"):
-            del call, run
-            return (None, *_run(menu, variant, inputs, saved, given))
+        scope, box = run.scope, [call]
+        del call, run
+        try:
+            return (None, *_within_memory(scope, box, partial(_backward, ctx, given, reads, bool(changed))))
+        except torch.OutOfMemoryError as error:
+            raise scope.as_refusal(error)  # noqa: B904
+
+
+def _within_memory(scope: "Scope", box: list[Call], backward: Callable[[list[Call]], Gradients]) -> Gradients:
+    """`box` holds the call, and `backward` empties it. After a shortage it runs again, if it can."""
+    scope.backward_reaches(box[0].run)
+    spare = list(box) if box[0].run.can_repeat(box[0]) and not torch.is_grad_enabled() else []
+    try:
+        return backward(box)
+    except torch.OutOfMemoryError:
+        if not (spare and scope.may_go_on_with_less):
+            raise
+    scope.go_on_with_less()
+    scope.backward_reaches(spare[0].run)
+    return backward(spare)
+
+
+def _backward(ctx: Any, given: Gradients, reads: frozenset[int], changed: bool, box: list[Call]) -> Gradients:
+    call, menu = box.pop(), ctx.menu
+    run = call.run
+    run.reach(call)
+    if torch.is_grad_enabled():
+        return _differentiably(ctx, call, menu, given)
+    assert call.variant is not None
+    if changed:
+        run.check_unchanged(call, call.variant.inputs_read)
+    if not _torch.backward_keeps_graph():
+        call.spent |= reads
+        # An output whose own part of the segment is untouched may still get a backward of its own.
+        if not any(own and not own & call.spent for own in menu.traits.eager_reads):
+            ctx.call = None
+    variant, (inputs, saved) = call.variant, run.hand_over(call)
+    with _torch.named_in_traces(f"tightfit: backward {run.bound.sites[call.index].name}"):
+        del call, run
+        return _run(menu, variant, inputs, saved, given)
 
 
 def _run(

@@ -10,6 +10,8 @@ from torch.optim import Optimizer
 
 from tightfit.runtime.room import Budget
 
+_DEFAULT = Budget()
+
 
 @dataclass(frozen=True)
 class Options:
@@ -20,6 +22,7 @@ class Options:
     outputs: tuple[str, ...] | None
     compile: bool | None
     cuda_graphs: bool
+    host_budget: Budget = _DEFAULT
 
     @property
     def manual(self) -> bool:
@@ -34,6 +37,7 @@ class Options:
         outputs: Any,
         compile: Any,
         cuda_graphs: Any,
+        host_budget: Any = None,
     ) -> "Options":
         if optimizer is not None and not isinstance(optimizer, Optimizer):
             raise TypeError(
@@ -47,9 +51,8 @@ class Options:
         if names == ():
             raise ValueError('fit: outputs=[] would leave nothing to train on; name a field, as in ["loss"]')
         patterns = _names(checkpoints, "checkpoints", '["layers.*"]')
-        return Options(
-            Budget.parse(budget), optimizer, patterns, _offload(offload), names, compile, cuda_graphs
-        )
+        limit, host_limit = Budget.parse(budget), Budget.parse(host_budget, "host_budget")
+        return Options(limit, optimizer, patterns, _offload(offload), names, compile, cuda_graphs, host_limit)
 
 
 def _names(given: Any, argument: str, example: str) -> tuple[str, ...] | None:

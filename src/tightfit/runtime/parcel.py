@@ -18,7 +18,9 @@ class Parcel:
     def __init__(self, tier: Tier, storages: Iterable[UntypedStorage]) -> None:
         self._tier = tier
         self._wait: Wait | None = None
-        self._moving = [storage for storage in storages if storage.nbytes() and storage.resizable()]
+        # A GPU's kernels save some tensors on the host, such as attention's seed.
+        own = (storage for storage in storages if tier.takes(storage))
+        self._moving = [storage for storage in own if storage.nbytes() and storage.resizable()]
         self._homes: list[tuple[weakref.ref[UntypedStorage], list[Extent]]] = []
         self._away = False
         self.nbytes = sum(storage.nbytes() for storage in self._moving)

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from tightfit import _torch
+from tightfit.device.draws import drawing_again, random_state
 from tightfit.device.graphs import Recorder
-from tightfit.device.memory import drawing_again, random_state
 from tightfit.device.tiers import PinnedTier
-from tightfit.planner.chain import Group, Offload
+from tightfit.planner.chain import Group
 from tightfit.runtime.bound import Bound
 from tightfit.runtime.cells import Cell, copy_with_strides, spanned
 from tightfit.runtime.run import Run
@@ -26,7 +26,7 @@ from tightfit.runtime.scope import overlap
 class _Stage:
     """What a run needs of its scope, when nothing is left to decide."""
 
-    passes, keeps_caches = 1, False
+    passes, keeps_caches, may_go_on_with_less = 1, False, False
 
     def __init__(self, tier: PinnedTier | None) -> None:
         self.tier = tier
@@ -46,6 +46,10 @@ class _Stage:
     def backward_reaches(self, run: Run) -> None:
         pass
 
+    def as_refusal(self, error: torch.OutOfMemoryError) -> torch.OutOfMemoryError:
+        """It only ends the recording, and the step runs without one."""
+        return error
+
 
 class Recording:
     def __init__(
@@ -55,14 +59,16 @@ class Recording:
         inputs: Sequence[Tensor],
         without_tangent: Collection[int],
         planned_bytes: int,
+        tier: PinnedTier | None,
     ) -> None:
-        """`without_tangent`: the slots of the outputs that get no gradient."""
+        """`without_tangent`: the slots of the outputs that get no gradient.
+
+        The graphs keep host addresses too, so `tier` must be theirs alone.
+        """
         self.bound, self.without_tangent = bound, frozenset(without_tangent)
         self.taken_by: weakref.ref[Any] | None = None  # the forward whose saved tensors it holds
         self._recorder = recorder = Recorder(bound.device)
-        offloads = any(group.offload is not Offload.NONE for group in groups)
-        # The graphs keep host addresses too, so they share no tier.
-        self._tier = PinnedTier(bound.device) if offloads else None
+        self._tier = tier
         in_place = [
             isinstance(t, nn.Parameter) and slot not in bound.updated for slot, t in enumerate(inputs)
         ]

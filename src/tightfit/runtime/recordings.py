@@ -10,8 +10,10 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
+from tightfit.device.backends import is_host
 from tightfit.device.progress import say
 from tightfit.device.sizes import format_size
+from tightfit.device.tiers import PinnedTier
 from tightfit.planner.chain import Chain
 from tightfit.planner.choose import Planner
 from tightfit.runtime.bound import Bound
@@ -76,7 +78,7 @@ class Recordings:
             return None
         free_bytes = scope.free_bytes(inputs) - _copied_bytes(bound)
         if recording is None:
-            recording = self._record(scope.fitted, bound, inputs, min(history.allowance_bytes, free_bytes))
+            recording = self._record(scope, bound, inputs, min(history.allowance_bytes, free_bytes))
         elif free_bytes < 0 or not recording.reads(inputs):
             self.discard(bound)
             return None
@@ -87,14 +89,13 @@ class Recordings:
         scope.played(bound, inputs, list(outputs.values()), round(history.seconds * 1e9))
         return outputs
 
-    def _record(
-        self, fitted: "Fitted", bound: Bound, inputs: list[Tensor], allowance: int
-    ) -> Recording | None:
+    def _record(self, scope: Scope, bound: Bound, inputs: list[Tensor], allowance: int) -> Recording | None:
+        fitted = scope.fitted
         history, why = self._history(bound), _obstacle(fitted, bound, inputs)
         history.refused = why is not None or not any(slot < bound.roots for slot in bound.gradient_readers)
         if not history.refused:
             try:
-                self.kept[bound] = self._within(fitted, bound, inputs, allowance)
+                self.kept[bound] = self._within(scope, bound, inputs, allowance)
             except _NoRoom as error:
                 why, history.repeats, history.patience = str(error), 0, 2 * history.patience
             except RuntimeError as error:
@@ -103,13 +104,15 @@ class Recordings:
             fitted.note_region(bound.name, f"it runs without a CUDA graph, because {why}")
         return self.kept.get(bound)
 
-    def _within(self, fitted: "Fitted", bound: Bound, inputs: list[Tensor], allowance: int) -> Recording:
-        history, tier = self._history(bound), fitted.tier(bound.device)
+    def _within(self, scope: Scope, bound: Bound, inputs: list[Tensor], allowance: int) -> Recording:
+        fitted, history = scope.fitted, self._history(bound)
         # Threads copy to files, and no graph can hold that.
-        link = tier.bytes_per_ns if tier is not None and fitted.options.offload is None else None
+        tier = scope.tier if isinstance(scope.tier, PinnedTier) else None
+        link = None if tier is None else tier.bytes_per_ns
+        host_bytes = max(0, scope.governor.spillable_bytes() or 0)
         room = int(_PLANNED_SHARE * allowance) - _copied_bytes(bound) + bound.gradient_bytes
         while True:
-            planner = _planner(bound, link, fitted.options.manual)
+            planner = _planner(bound, link, host_bytes, fitted.options.manual)
             least = fitted.options.budget.least and planner.floor_bytes <= room
             schedule = planner.leanest if least else planner.within(room)
             if schedule is None:
@@ -122,7 +125,8 @@ class Recordings:
                 variant.prepare()
         say("recording %s as CUDA graphs", bound.name)
         outcome = planner.outcome(schedule)
-        recording = Recording(bound, schedule, inputs, history.without_tangent, outcome.peak_bytes)
+        loan = tier and tier.lend(outcome.host_bytes)
+        recording = Recording(bound, schedule, inputs, history.without_tangent, outcome.peak_bytes, loan)
         if recording.nbytes > allowance:
             raise _NoRoom(f"its pool took {format_size(recording.nbytes)}, which the budget lacks")
         history.seconds = outcome.ns / 1e9
@@ -157,7 +161,7 @@ def _obstacle(fitted: "Fitted", bound: Bound, inputs: list[Tensor]) -> str | Non
         return "FSDP2 moves its weights"
     if not all(menu.traits.replayable for menu in bound.menus):
         return "it has a custom operator"
-    on_host = any(menu.traits.draws_on_cpu for menu in bound.menus) and bound.device.type != "cpu"
+    on_host = any(menu.traits.draws_on_cpu for menu in bound.menus) and not is_host(bound.device)
     if on_host or any(tensor.device != bound.device for tensor in inputs):
         return "part of it runs on the CPU"
     if any(slot >= bound.roots for slot in bound.updated):
@@ -170,7 +174,7 @@ def _copied_bytes(bound: Bound) -> int:
     return 2 * bound.shared_bytes + bound.gradient_bytes
 
 
-def _planner(bound: Bound, link: float | None, manual: bool) -> Planner:
+def _planner(bound: Bound, link: float | None, host_bytes: int, manual: bool) -> Planner:
     """For the program alone, with all its gradients staying to the end."""
     pinned = {owner for owner in bound.shared if owner >= bound.roots}
     backward = [bound.shared_bytes + made for made in bound.gradients_made_bytes]
@@ -182,4 +186,4 @@ def _planner(bound: Bound, link: float | None, manual: bool) -> Planner:
     usable = marked is not None and all(
         calls[index].replayable for group in marked if group.span for index in range(group.start, group.stop)
     )
-    return Planner(Chain(tuple(calls), link), tuple(marked) if marked and usable else None)
+    return Planner(Chain(tuple(calls), link, host_bytes), tuple(marked) if marked and usable else None)

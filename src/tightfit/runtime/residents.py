@@ -13,7 +13,6 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from tightfit import _torch
-from tightfit.device import memory
 from tightfit.zero.footprint import Footprint
 from tightfit.zero.kinds import Kind, StateForecast, classify
 from tightfit.zero.optimizer import ShardedOptimizer
@@ -58,7 +57,7 @@ class _Counter:
             if isinstance(tensor, Tensor) and tensor.device == self._device:
                 if not _torch.has_plain_storage(tensor):
                     total += self.add(_torch.plain_parts(tensor))
-                elif (address := memory.address(tensor)) not in self._seen:
+                elif (address := _torch.address(tensor)) not in self._seen:
                     self._seen.add(address)
                     storage = tensor.untyped_storage()
                     if _torch.id_of_storage(storage) not in self._elsewhere:
@@ -72,30 +71,41 @@ def census(
     others: Iterable[Tensor],
     named: Iterable[Optimizer],
     elsewhere: Collection[int],
+    reached: Collection[int],
 ) -> Residents:
-    """`named` optimizers count with the state that they will have. `elsewhere` are storages to leave out."""
+    """Optimizers count with the state that they will have. `elsewhere` are storages to leave out.
+
+    One that is not `named` may be a leftover. So it is foreseen only if torch knows its state, and only
+    until some optimizer has stepped its weights. `reached` has the ids of those that this step trains.
+    """
     counter, ids, named = _Counter(device, elsewhere), set(map(id, weights)), list(named)
     weight_bytes = counter.add(weights)
     state = foreseen = 0
     sharded = []
-    for optimizer in _distinct([*named, *_optimizers()]):
-        params = [param for group in optimizer.param_groups for param in group["params"]]
-        if ids.isdisjoint(map(id, params)):
-            continue
+    optimizers = [each for each in _distinct([*named, *_optimizers()]) if not ids.isdisjoint(_ids_in(each))]
+    claimed = {key for each in optimizers if each.state for key in _ids_in(each)}
+    for optimizer in sorted(optimizers, key=lambda each: not isinstance(each, ShardedOptimizer)):
         is_named = any(optimizer.state is other.state for other in named)
+        params = frozenset(_ids_in(optimizer))
+        due = params if is_named else frozenset() if optimizer.state else params - claimed
+        claimed |= params
         if isinstance(optimizer, ShardedOptimizer):
             footprint = optimizer._footprint()
-            sharded.append((footprint, frozenset(map(id, params))))
+            sharded.append((footprint, params))
             state += footprint.resident_bytes
-            foreseen += max(0, footprint.settled_bytes - footprint.resident_bytes) * is_named
+            foreseen += max(0, footprint.settled_bytes - footprint.resident_bytes) if due else 0
         else:
             state += counter.add(value for kept in optimizer.state.values() for value in _values(kept))
-            if is_named:
-                foreseen += _unallocated_bytes(optimizer, device)
+            if due:
+                foreseen += _unallocated_bytes(optimizer, device, due, None if is_named else reached)
     gradient_bytes = counter.add(weight.grad for weight in weights if weight.is_leaf)
     return Residents(
         weight_bytes, gradient_bytes, state + foreseen, counter.add(others), foreseen, tuple(sharded)
     )
+
+
+def _ids_in(optimizer: Optimizer) -> Iterable[int]:
+    return (id(param) for group in optimizer.param_groups for param in group["params"])
 
 
 def _distinct(optimizers: Iterable[Optimizer]) -> Iterable[Optimizer]:
@@ -114,15 +124,21 @@ def _values(state: Any) -> Iterable[Any]:
 
 
 @_torch.without_dispatch_modes()  # the forecast takes a real step
-def _unallocated_bytes(optimizer: Optimizer, device: torch.device) -> int:
+def _unallocated_bytes(
+    optimizer: Optimizer, device: torch.device, due: Collection[int], reached: Collection[int] | None
+) -> int:
+    """Without `reached`, the user has named this optimizer, so a guess is better than nothing."""
     try:
         kind = classify(optimizer, "whole", staged=False)
     except (TypeError, ValueError):  # one that cannot be sharded, whose state is then guessed
         kind = Kind("whole", known=False)
+    if reached is not None and not kind.known:
+        return 0
     forecast = StateForecast(optimizer, kind)
     return sum(
         forecast.elements(group, param.shape) * param.itemsize
         for group in optimizer.param_groups
         for param in group["params"]
         if param.requires_grad and param.device == device and not optimizer.state.get(param)
+        if id(param) in due and (reached is None or id(param) in reached or param.grad is not None)
     )

@@ -3,9 +3,6 @@
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
-import torch
-
-from tightfit.device import memory
 from tightfit.device.sizes import parse_size
 from tightfit.runtime.residents import Residents
 from tightfit.runtime.script import TO_THE_END, Hold, Leaf
@@ -21,27 +18,22 @@ class Budget:
     least: bool = False
 
     @staticmethod
-    def parse(budget: object) -> "Budget":
+    def parse(budget: object, argument: str = "budget") -> "Budget":
         text = budget.strip().lower() if isinstance(budget, str) else None
-        if budget is None or text == "min":
+        if budget is None or (text == "min" and argument == "budget"):
             return Budget(least=text == "min")
         if text is None or not text.endswith("%"):
-            return Budget(nbytes=parse_size(budget, "fit: budget"))
+            return Budget(nbytes=parse_size(budget, f"fit: {argument}"))
         number = text[:-1].strip()
         if not number.replace(".", "", 1).isdecimal() or not 0 < float(number) <= 100:
             raise ValueError(
-                f'fit: budget={budget!r} must be above 0% and at most 100% of the device, as in "80%"'
+                f'fit: {argument}={budget!r} must be above 0% and at most 100% of the memory, as in "80%"'
             )
         return Budget(share=float(number) / 100)
 
     @property
     def given(self) -> bool:
         return self != Budget()
-
-    def bytes_on(self, device: torch.device, in_use_bytes: int) -> int:
-        if self.share is not None:
-            return int(self.share * memory.total_bytes(device))
-        return memory.usable_bytes(device, in_use_bytes) if self.nbytes is None else self.nbytes
 
 
 @dataclass(frozen=True)
@@ -53,6 +45,8 @@ class Room:
     pool_bytes: int  # of CUDA graphs
     margin_bytes: int
     wrapping: Wrapping
+    host_bytes: int | None  # for all that is offloaded to host memory; None if nothing goes there
+    out_of_memory: str  # the words by which other libraries know a shortage on this device
 
     @property
     def fixed_bytes(self) -> int:

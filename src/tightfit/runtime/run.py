@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from tightfit import _torch
-from tightfit.device.memory import drawing_again
+from tightfit.device.draws import drawing_again, set_random_state
 from tightfit.planner.chain import Group, Offload
 from tightfit.runtime.bound import Bound
 from tightfit.runtime.cells import Call, Cell, Watch, alive
@@ -39,6 +39,7 @@ class Run:
         self._watches = {owner: Watch() for owner in bound.shared}
         self._parcels: dict[int, Parcel] = {}  # by the stop of the group that sent them
         self._intact = 0  # the calls before this one hold what their groups say
+        self._given_up: Collection[int] = ()  # inputs that go with the call that first reads them
         self._reached = 0  # the last call that backward came to
         self._pass: int | None = None
         self._held_bytes: int | None = None
@@ -54,7 +55,10 @@ class Run:
             self._calls.append(weakref.ref(call))
             if menu.traits.random:
                 call.random_state = self.scope.random_state(menu.device)
-            outputs, updates = self._execute(call, self._groups[index], replay=False)
+            results = self._try(call)
+            if results is None:
+                keep, results = False, self._try_with_less(call, list(cells.values()))
+            outputs, updates = results
             for position, update in zip(menu.traits.updated_inputs, updates, strict=True):
                 slot = site.inputs[position]
                 self.scope.before_write(live[slot])
@@ -67,7 +71,7 @@ class Run:
             live.update(
                 zip(site.outputs, attach(call, outputs, [live[slot] for slot in site.inputs]), strict=True)
             )
-            outputs = updates = output = update = ()  # type: ignore[assignment]
+            results = outputs = updates = output = update = ()  # type: ignore[assignment]
             for slot in site.outputs:
                 if slot in bound.program.outputs:
                     self._watches[bound.owners[slot]].follow(live[slot])
@@ -79,6 +83,26 @@ class Run:
         self._intact = len(bound.sites) if keep else 0
         self.released = {bound.owners[slot]: _torch.storage_id(live[slot]) for slot in bound.program.outputs}
         return {slot: live[slot] for slot in bound.program.outputs}
+
+    def _try(self, call: Call) -> tuple[Sequence[Tensor], Sequence[Tensor]] | None:
+        """None if the allocator ran out. By then the error's frames, and so their tensors, are gone."""
+        try:
+            return self._execute(call, self._groups[call.index], replay=False)
+        except torch.OutOfMemoryError:
+            if not self.scope.may_go_on_with_less:
+                raise
+        return None
+
+    def _try_with_less(self, call: Call, needed: list[Cell]) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+        """From here on this forward keeps nothing, but for the cells that its later calls read."""
+        tensors = [cell.tensor for cell in needed]
+        self.scope.go_on_with_less()
+        for cell, tensor in zip(needed, tensors, strict=True):
+            cell.tensor = tensor
+        self._groups = [group for group in self.bound.keeping_nothing() for _ in group.options]
+        call.variant = None
+        set_random_state(call.random_state or {})
+        return self._execute(call, self._groups[call.index], replay=False)
 
     def _root(self, slot: int, tensor: Tensor) -> Cell:
         is_weight = type(tensor) is nn.Parameter or isinstance(tensor, nn.Parameter)  # the first is faster
@@ -215,9 +239,9 @@ class Run:
             if (self.bound.delicate or not menu.traits.replayable) and call and call.variant is not None:
                 yield self.first + index, menu.variants.index(call.variant)
 
-    def adopt(self, groups: Sequence[Group], pinned: Collection[int]) -> None:
+    def adopt(self, groups: Sequence[Group], pinned: Collection[int], given_up: Collection[int]) -> None:
         """Follow these groups in the coming backward pass."""
-        bound = self.bound
+        bound, self._given_up = self.bound, given_up
         wanted = [group for group in groups for _ in group.options]
         differs = next(
             (old.start for old, new in zip(self._groups, wanted, strict=True) if old != new), len(wanted)
@@ -300,6 +324,12 @@ class Run:
                     "which was modified by an inplace operation after forward; change it after backward, "
                     "or change a copy"
                 )
+
+    def can_repeat(self, call: Call) -> bool:
+        """Whether holding `call` through its backward costs nothing, and lets that backward start again."""
+        bound = self.bound
+        frees_an_input = any(bound.first_reader[slot] == call.index for slot in self._given_up)
+        return bound.menus[call.index].traits.replayable and not frees_an_input
 
     def hand_over(self, call: Call) -> tuple[list[Tensor | None], list[Tensor]]:
         """The inputs and saved tensors for a call's backward. From here only that holds what it may free."""

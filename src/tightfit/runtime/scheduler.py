@@ -39,6 +39,7 @@ class Terms:
 
     manual: bool
     link_bytes_per_ns: float | None
+    host_bytes: int | None
 
 
 class Scheduler:
@@ -81,9 +82,8 @@ class Scheduler:
         if planner is None:
             offload = terms.link_bytes_per_ns is not None
             only = script.joined(b.as_marked(offload) for _, b in script.visits()) if terms.manual else None
-            planner = self._planners.put(
-                (script, terms), Planner(script.chain(terms.link_bytes_per_ns), only)
-            )
+            chain = script.chain(terms.link_bytes_per_ns, terms.host_bytes)
+            planner = self._planners.put((script, terms), Planner(chain, only))
             self.plans += 1
         return planner
 

@@ -5,6 +5,7 @@ checks at each graph that it still may. One that has nothing to go by keeps litt
 way backward begins by planning for the step as it really went, and replays what that plan wants.
 """
 
+import contextlib
 import gc
 import itertools
 import weakref
@@ -16,23 +17,26 @@ from torch import Tensor
 
 from tightfit import _torch
 from tightfit.capture.outputs import has_its_loss, tensors_in
-from tightfit.device import memory
+from tightfit.device import draws
+from tightfit.device.backends import is_host
 from tightfit.planner.chain import Group
-from tightfit.planner.plan import BudgetError
 from tightfit.runtime.bound import Bound
 from tightfit.runtime.cells import Cell
+from tightfit.runtime.errors import BudgetError
+from tightfit.runtime.explain import Verdict
 from tightfit.runtime.governor import Governor
 from tightfit.runtime.ledger import ledger_of
 from tightfit.runtime.notes import Notes, Scratch
 from tightfit.runtime.run import Run
-from tightfit.runtime.script import part_of
+from tightfit.runtime.script import Record, part_of
 
 if TYPE_CHECKING:
     from tightfit.runtime.fitted import Fitted
+    from tightfit.runtime.probing import Prober, Reading
 
 
 class Scope:
-    random_state = staticmethod(memory.random_state)
+    random_state = staticmethod(draws.random_state)
 
     def __init__(
         self,
@@ -50,9 +54,12 @@ class Scope:
         self._holders: dict[int, list[weakref.ref[Cell]]] = {}
         self._pass_id: int | None = None
         self._reached: int | None = None
+        self._backward: tuple[Record, Verdict] | None = None  # of the latest pass
+        self.mask_readings: dict[Prober, Reading] = {}
         self._open(device)
 
     def _open(self, device: torch.device) -> None:
+        self.fitted.prepare(device)
         self.ledger, self.tier = ledger_of(device), self.fitted.tier(device)
         self.notes = Notes(self.ledger, self.tier)
         self.governor = Governor(weakref.proxy(self))
@@ -73,6 +80,10 @@ class Scope:
     def held_bytes(self) -> int:
         return sum(run.held_bytes for run in self.runs())
 
+    @property
+    def offloaded_bytes(self) -> int:
+        return sum(run.offloaded_bytes for run in self.runs())
+
     def evict(self) -> None:
         runs = self.runs()
         pinned = self.notes.record(runs, caller_holds=True).pinned
@@ -83,7 +94,28 @@ class Scope:
 
     def spill(self) -> bool:
         """Returns whether that made room."""
-        return self.notes.spill is not None and self.notes.spill.send(self.runs())
+        spill = self.notes.spill
+        return spill is not None and spill.send(self.runs(), self.governor.spillable_bytes())
+
+    @property
+    def may_go_on_with_less(self) -> bool:
+        """A step gets one second chance."""
+        return not self.governor.ran_short
+
+    def go_on_with_less(self) -> None:
+        """The allocator has run out: drop all that can be computed again, and follow the leanest plan."""
+        self.governor.after_shortage()
+        if self._backward is not None:
+            record, verdict = self._backward
+            self._follow(record, self.governor.leanest(verdict))
+            self.keeps_caches = False
+
+    def as_refusal(self, error: torch.OutOfMemoryError) -> BudgetError:
+        if isinstance(error, BudgetError):
+            return error
+        refusal = self.governor.shortage_error()
+        refusal.__cause__ = error
+        return refusal
 
     def adopt(self, tensor: Tensor, born: int) -> None:
         self.ledger.adopt(tensor, self.notes.account, born)
@@ -103,6 +135,10 @@ class Scope:
         if not _torch.has_plain_storage(tensor):
             return
         key = _torch.storage_id(tensor)
+        if self.mask_readings:
+            self.mask_readings = {
+                p: each for p, each in self.mask_readings.items() if key not in each.storages
+            }
         if self.governor.is_gathered(key):
             return
         if self._written is not None and key not in self.notes.account.blocks:
@@ -156,7 +192,7 @@ class Scope:
             self.governor.after_eager_operation(recount=new)
 
     def run(self, bound: Bound, inputs: list[Tensor]) -> dict[int, Tensor]:
-        if bound.device.type != "cpu" and self.ledger.device.type == "cpu" and not self._runs:
+        if not is_host(bound.device) and is_host(self.ledger.device) and not self._runs:
             self.fitted.device = bound.device  # a function's weights have only now come to light
             self._open(bound.device)
         recount = self.note_read(inputs)
@@ -199,7 +235,8 @@ class Scope:
         self.passes += 1
         for run in self.runs():
             run.pinned = ()
-            run.drop()
+            with contextlib.suppress(torch.OutOfMemoryError):  # in bringing back what is offloaded
+                run.drop()
 
     def backward_reaches(self, run: Run | None) -> None:
         if self._pass_id != _torch.backward_pass_id():
@@ -225,24 +262,30 @@ class Scope:
         runs = self.runs()
         record = self.notes.record(runs, caller_holds=True, retained=_torch.backward_keeps_graph())
         fixed = list(itertools.chain.from_iterable(run.fixed_options() for run in runs))
-        verdict = self.governor.before_backward(record, fixed)
+        self._follow(record, self.governor.before_backward(record, fixed))
+
+    def _follow(self, record: Record, verdict: Verdict) -> None:
         schedule = verdict.decision.schedule
-        for run in runs:
+        for run in self.runs():
             groups: list[Group] = part_of(schedule, run.first, run.bound)
-            run.adopt(groups, {owner for entry, owner in record.pinned if entry == run.entry})
+            pinned, given_up = (
+                {slot for entry, slot in found if entry == run.entry}
+                for found in (record.pinned, record.given_up)
+            )
+            run.adopt(groups, pinned, given_up)
         plain = not any(group.span or group.offload.value for group in schedule)
         ample = 2 * verdict.decision.outcome.peak_bytes <= verdict.room.free_bytes and not verdict.least
         # The graph that `create_graph` builds holds every input anyway.
         self.keeps_caches = _torch.backward_keeps_graph() and ((plain and ample) or torch.is_grad_enabled())
         self.fitted.stepped(verdict, first_pass=self.pending)
-        self._pass_id, self._reached = _torch.backward_pass_id(), None
+        self._pass_id, self._reached, self._backward = _torch.backward_pass_id(), None, (record, verdict)
         self.passes += 1
 
 
 def overlap(one: Tensor, other: Tensor) -> bool:
     def reach(tensor: Tensor) -> tuple[int, int]:
         last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
-        first = memory.address(tensor)
+        first = _torch.address(tensor)
         return first, first + (last + 1) * tensor.itemsize
 
     (start, stop), (other_start, other_stop) = reach(one), reach(other)

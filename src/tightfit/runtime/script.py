@@ -71,7 +71,7 @@ class Script:
     forward_bytes: int  # held throughout forward, but not in backward
     fixed: tuple[tuple[int, int], ...] = ()  # calls that are left with one of their options
 
-    def chain(self, link_bytes_per_ns: float | None) -> Chain:
+    def chain(self, link_bytes_per_ns: float | None, host_bytes: int | None) -> Chain:
         calls: list[Call] = []
         for position, entry in enumerate(self.entries):
             backward = list(self.backward_bytes[len(calls) : len(calls) + length(entry)])
@@ -86,7 +86,7 @@ class Script:
                 calls.append(Call(entry.name, (option,), (), self.forward_bytes, backward[0], False, False))
         for index, choice in self.fixed:
             calls[index] = replace(calls[index], options=(calls[index].options[choice],))
-        return Chain(tuple(calls), link_bytes_per_ns)
+        return Chain(tuple(calls), link_bytes_per_ns, host_bytes)
 
     def visits(self) -> list[tuple[int, Bound]]:
         """Each program, with the index of its first call."""

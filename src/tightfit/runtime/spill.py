@@ -8,6 +8,7 @@ comes back when the first of them runs its backward.
 import bisect
 import functools
 import itertools
+import math
 import weakref
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -84,8 +85,9 @@ class Spill:
         spill._saved.add(saved)
         return saved
 
-    def send(self, runs: Sequence[Run]) -> bool:
+    def send(self, runs: Sequence[Run], most_bytes: int | None) -> bool:
         """Returns whether anything left."""
+        room = math.inf if most_bytes is None else most_bytes
         with _torch.without_dispatch_modes():
             self._hook_new_nodes()
         orders: dict[Block, list[int]] = {}
@@ -100,10 +102,11 @@ class Spill:
         ours, before = Counter(held.values()), len(self._absences)
         for key, block in list(self._account.blocks.items()):
             storage, found, nbytes = block.storage(), orders.get(block, []), block.nbytes
-            if storage is None or not (nbytes and storage.resizable()):
+            if storage is None or not (0 < nbytes <= room and storage.resizable()):
                 continue
             if _torch.tensors_using(storage) == ours[key] + len(found) > 0:
                 self._ledger.send_away(block, self._tier)
+                room -= nbytes
                 span = range(min(found), max(found) + 1) if found else range(0)
                 self._absences.append(_Absence(block, nbytes, span, holders.get(key, {})))
         return len(self._absences) > before

@@ -3,8 +3,9 @@
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from tightfit.device import memory
+from tightfit.device.backends import backend_of
 from tightfit.runtime.ledger import Ledger
+from tightfit.runtime.limits import Staged
 from tightfit.runtime.residents import census
 from tightfit.runtime.room import Room
 
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
 
 def allocated_bytes(scope: "Scope") -> int | None:
     """None where no allocator keeps count, as in a dry run."""
-    return memory.allocated_bytes(scope.ledger.device) if scope.fitted.fake_mode is None else None
+    return backend_of(scope.ledger.device).allocated_bytes() if scope.fitted.fake_mode is None else None
 
 
 def _recordings(ledger: Ledger) -> list["Recording"]:
@@ -36,22 +37,35 @@ def survey(scope: "Scope") -> Room:
         ledger.forget(key)
     inputs = [tensor for each in (scope, *rivals) for tensor in each.inputs.values()]
     named = [fitted.options.optimizer for fitted in in_flight if fitted.options.optimizer is not None]
-    residents = census(device, weights.values(), inputs, named, wrapping.covered.union(ledger.blocks))
+    reached = {key for each in (scope, *rivals) for key in each.notes.leaves}
+    elsewhere = wrapping.covered.union(ledger.blocks)
+    residents = census(device, weights.values(), inputs, named, elsewhere, reached)
     residents = replace(residents, other=residents.other + wrapping.reserved_bytes)
     rival_bytes, pools = sum(rival.held_bytes for rival in rivals), pool_bytes(ledger)
-    counted = residents.total + rival_bytes + pools + ledger.block_bytes
-    in_use = allocated_bytes(scope)
+    counted = residents.total - residents.foreseen + rival_bytes + pools + ledger.block_bytes
+    in_use, unseen = allocated_bytes(scope), 0
     if in_use is not None or any(fitted.options.budget.nbytes is None for fitted in in_flight):
         counted += scope.held_bytes  # it takes time to count, and nothing else depends on it
     if in_use is None:
         in_use = counted
     else:
         in_use += sum(recording.idle_bytes for recording in _recordings(ledger))
-        counted -= residents.foreseen
         # FSDP2's reserve is not in use at every moment, and must last even so.
         unseen = max(0, in_use - counted) if wrapping.covered else in_use - counted
         residents = replace(residents, other=residents.other + unseen)
-    budget = min(fitted.options.budget.bytes_on(device, in_use) for fitted in in_flight)
-    loose_bytes = ledger.block_bytes - scope.notes.account.nbytes
-    margin_bytes = scope.fitted.margin_bytes(device)
-    return Room(budget, residents, loose_bytes, rival_bytes, pools, margin_bytes, wrapping)
+    budget = min(fitted.limit(device).budget_bytes(fitted.options.budget, in_use) for fitted in in_flight)
+    limit, host_bytes = scope.fitted.limit(device), None
+    if scope.tier is not None and scope.tier.in_host_memory:
+        staged = Staged(*map(sum, zip(*(each.host_bytes for each, _ in residents.sharded), strict=True)))
+        host_bytes = scope.fitted.offload_bytes(staged, scope.tier)
+    return Room(
+        budget,
+        residents,
+        ledger.block_bytes - scope.notes.account.nbytes,
+        rival_bytes,
+        pools,
+        limit.margin_bytes(residents.weights, unseen),
+        wrapping,
+        host_bytes,
+        limit.backend.out_of_memory,
+    )

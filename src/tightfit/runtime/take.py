@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from tightfit import _torch
-from tightfit.device.memory import drawing_again, random_state
+from tightfit.device.draws import drawing_again, random_state
 from tightfit.runtime.cells import Watch, copy_with_strides
 from tightfit.runtime.node import FREED, MODIFIED
 from tightfit.runtime.recording import Recording
@@ -107,4 +107,8 @@ class _Node(torch.autograd.Function):
             raise RuntimeError(FREED)
         if not _torch.backward_keeps_graph():
             ctx.take = None
-        return (None, *take.backward({s: t for s, t in zip(take.ends, given, strict=True) if t is not None}))
+        tangents = {slot: t for slot, t in zip(take.ends, given, strict=True) if t is not None}
+        try:
+            return (None, *take.backward(tangents))
+        except torch.OutOfMemoryError as error:
+            raise take.scope.as_refusal(error)  # noqa: B904

@@ -38,6 +38,11 @@ def _scratch(func: Any, args: Any, read: list[Tensor], made: list[Tensor]) -> Sc
     return Scratch(forward_bytes, backward_scratch_of(func, args, made[0], forward_bytes))
 
 
+def _has_no_effect(func: Any) -> bool:
+    own = isinstance(func, _torch.OpOverload) and func.namespace == "aten"
+    return own and torch.Tag.nondeterministic_seeded not in func.tags
+
+
 class Tracker(_torch.TorchDispatchMode):
     supports_higher_order_operators = True
 
@@ -59,9 +64,16 @@ class Tracker(_torch.TorchDispatchMode):
         read = _torch.tensor_leaves((args, kwargs))
         if torch.compiler.is_compiling() or self._is_tracing(func, read):
             return func(*args, **kwargs)
-        for tensor in _torch.written_by(func, args, kwargs):
+        written = _torch.written_by(func, args, kwargs)
+        for tensor in written:
             self._scope.before_write(tensor)
-        result = func(*args, **kwargs)
+        try:
+            result = func(*args, **kwargs)
+        except torch.OutOfMemoryError:
+            if written or not _has_no_effect(func) or not self._scope.may_go_on_with_less:
+                raise
+            self._scope.go_on_with_less()
+            result = func(*args, **kwargs)
         made = _torch.tensor_leaves(result)
         self._scope.ran_eagerly(read, made, _scratch(func, args, read, made))
         return result

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tightfit import _torch
 from tightfit.capture.outputs import tensors_in
-from tightfit.device.memory import drawing_again, random_state
+from tightfit.device.draws import drawing_again, random_state
 from tightfit.planner.plan import Plan
 from tightfit.runtime.fitted import Fitted
 

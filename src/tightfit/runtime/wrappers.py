@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from tightfit import _torch
 from tightfit._torch import fsdp
+from tightfit.device.backends import is_host
 from tightfit.runtime.script import TO_THE_END, Hold
 
 
@@ -34,7 +35,7 @@ def under_fsdp(groups: Sequence[fsdp.Group], device: torch.device) -> Wrapping:
     passing = [group for group in groups if group.reshards]
     staying = [group for group in groups if not group.reshards]
     # Gloo works on a copy of each collective's buffer.
-    buffers = 1 if device.type == "cuda" else 2
+    buffers = 2 if is_host(device) else 1
     reserved = sum(group.weight_bytes for group in staying)
     reserved += max((group.weight_bytes for group in passing), default=0)
     reserved += buffers * max((group.weight_bytes for group in groups[1:]), default=0)

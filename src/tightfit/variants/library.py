@@ -10,7 +10,8 @@ from tightfit.capture.heads import Head
 from tightfit.capture.ops import Spec
 from tightfit.capture.rows import Rows
 from tightfit.capture.segment import Segment, sizes_by_symbol
-from tightfit.device.rates import Rates, nominal_rates, rates_of
+from tightfit.device.backends import backend_of, fitting_device
+from tightfit.device.rates import Rates
 from tightfit.variants.aten import AtenGraph
 from tightfit.variants.decompositions import for_inductor
 from tightfit.variants.inductor import InductorGraph
@@ -58,11 +59,10 @@ class Library:
         return menu
 
     def _rates(self, device: torch.device, nominal: bool) -> Rates:
-        return nominal_rates(device) if nominal else rates_of(device)
+        return backend_of(device).nominal_rates if nominal else backend_of(device).rates
 
     def _make_menu(self, segment: Segment, sizes: tuple[int, ...], tiling: Head | Rows | None) -> Menu:
-        devices = [spec.device for spec in (*segment.outputs, *segment.inputs)]
-        device = next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
+        device = fitting_device(spec.device for spec in (*segment.outputs, *segment.inputs))
         partitions = self._partitions(segment, sizes, device)
         joint, rates = partitions[0].joint, self._rates(device, nominal=False)
         lean = Traced(partitions[0], sizes, rates, None)
@@ -94,7 +94,7 @@ class Library:
         for partitions in traces:
             if partitions[0].joint.holds_for(sizes):
                 return partitions
-        fused = device.type == "cuda" if self._compile is None else self._compile
+        fused = backend_of(device).compiles if self._compile is None else self._compile
         engine: Engine = InductorGraph if fused else AtenGraph
         joint = trace(segment, sizes, for_inductor() if fused else None)
         sets = save_sets(joint, self._rates(device, nominal=True), fused)

@@ -12,6 +12,7 @@ from torch import Tensor, fx
 from tightfit import _torch
 from tightfit._torch.symbols import hint
 from tightfit.capture.ops import Expr, Spec, expression_of
+from tightfit.device.backends import is_host
 from tightfit.variants.nodes import PRODUCTS, is_part, is_pointwise, is_view, operands, tensors
 
 # They read their inputs through strides, or not at all.
@@ -53,7 +54,7 @@ def scratch_of(
     inputs, results = [Spec.of(t) for t in read], [Spec.of(t) for t in returned]
     if not (inputs and results) or _READ_IN_PLACE.fullmatch(name):
         return 0
-    on_cpu = results[0].device.type == "cpu"
+    on_cpu = is_host(results[0].device)
     if pointwise and not (on_cpu and name.startswith("gelu")):  # oneDNN wants contiguous operands
         return _converted(name, inputs, results[0]) if on_cpu else 0
     if name == "convolution" and on_cpu:
@@ -102,7 +103,7 @@ def scratch_of(
 def backward_scratch_of(target: Any, args: Sequence[Any], result: Tensor, forward_bytes: int) -> int:
     """For uncaptured code, whose backward is never seen. Most take about as much as their forward."""
     name = _torch.operator_name(target)
-    if name == "convolution" and result.device.type == "cpu":
+    if name == "convolution" and is_host(result.device):
         gradients = [tensor.requires_grad for tensor in args[:2]]
         return _convolution_on_cpu(args[:2], result, args[3:9], gradients) + result.nbytes
     if name == "_trilinear":  # the gradient of its first operand, in whose place the tangent stands

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from tightfit.capture.heads import Head
 from tightfit.capture.ops import Spec
+from tightfit.device.backends import backend_of
 from tightfit.device.rates import Rates
 from tightfit.planner.chain import Option
 from tightfit.variants.variant import Variant
@@ -36,7 +37,7 @@ def tiled_heads(
 
 
 def _accumulate(total: Tensor, left: Tensor, right: Tensor) -> None:
-    if left.dtype is not total.dtype and total.is_cuda:
+    if left.dtype is not total.dtype and backend_of(total.device).widens_products:
         torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
     else:
         total.addmm_(left.to(total.dtype), right.to(total.dtype))
@@ -82,9 +83,8 @@ class _TiledHead:
         width, classes = features.shape[-1], head.tile.inputs[0].shape[-1]
         lean, full = (self._tiles[self._size][index].option(()) for index in (0, -1))
         logits = self._size * classes * self._dtype.itemsize
-        narrow = (
-            self._dtype is not self._wide and features.device.type == "cpu"
-        )  # products then widen their copies
+        # Products then widen their copies.
+        narrow = self._dtype is not self._wide and not backend_of(features.device).widens_products
         fixed = 24 * self._rows + 4 * self._size * width * self._wide.itemsize
         fixed += (weight.dtype is not self._dtype) * classes * width * self._dtype.itemsize
         fixed += (not features.is_row_major) * features.nbytes
@@ -102,7 +102,7 @@ class _TiledHead:
         speed = rates.half_flops_per_ns if self._dtype.itemsize == 2 else rates.flops_per_ns
         product = 2 * self._rows * classes * width / speed
         product += count * (3 * rates.launch_ns + classes * width * self._dtype.itemsize / rates.bytes_per_ns)
-        allocating_ns = count * rates.malloc_ns(logits) * (features.device.type == "cpu")
+        allocating_ns = count * rates.malloc_ns(logits)
         share = self._rows / self._size
         products = 1 + features.requires_grad + weight.requires_grad
         both_ns = (

@@ -22,7 +22,7 @@ class Work:
     half: bool = False
     moved_bytes: Expr = 0
     fusible: bool = False
-    malloc_bytes: tuple[Expr, ...] = ()  # of its results on the CPU
+    malloc_bytes: tuple[Expr, ...] = ()  # of its results
 
     def ns(self, rates: Rates, size: Callable[[Expr], int], fused: bool) -> float:
         arithmetic = size(self.flops) / (rates.half_flops_per_ns if self.half else rates.flops_per_ns)
@@ -64,5 +64,5 @@ def _work(node: fx.Node) -> Work:
         flops = (10 if "backward" in name else 4) * math.prod(query.shape) * key.shape[-2]
     read = [] if name in ("embedding", "index") else [Spec.of(tensor) for tensor in operands(node)]
     moved = sum(map(_distinct_bytes, [*read, *results])) * (_RANDOM_PASSES if is_random(node) else 1)
-    on_cpu = tuple(spec.nbytes for spec in results if spec.device.type == "cpu")
-    return Work(flops, results[0].dtype.itemsize == 2, moved, flops == 0 and not is_random(node), on_cpu)
+    made = tuple(spec.nbytes for spec in results)
+    return Work(flops, results[0].dtype.itemsize == 2, moved, flops == 0 and not is_random(node), made)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from tightfit.device.staging import pinned_bytes_for
 from tightfit.zero import gradients
 from tightfit.zero.collectives import Team, gather_bytes, reduction_bytes
 from tightfit.zero.kinds import Kind, StateForecast
@@ -46,6 +47,7 @@ class Footprint:
     step_bytes: int  # the most that `step()` adds to `settled_bytes` and the gradients
     gradients_leave: bool
     new_shard_bytes: int  # of gradients that leave: what backward will add to `resident_bytes` for good
+    host_bytes: tuple[int, int]  # pinned for state that lives on the host: now, and once it is all there
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,7 @@ class _Sizes:
     shard_bytes: dict[Tensor, int]
     flying_bytes: int
     waiting_bytes: int
+    host_bytes: tuple[int, int]
 
 
 class Accountant:
@@ -101,6 +104,7 @@ class Accountant:
             max(sizes.update_bytes, settling),
             leave,
             sum(nbytes for param, nbytes in sizes.shard_bytes.items() if leave and param.grad is None),
+            sizes.host_bytes,
         )
 
     def _across_ranks(
@@ -142,6 +146,7 @@ class Accountant:
             {p: sum(map(_working_bytes, share.parts[p])) for bundle in bundles for p in bundle.params},
             self._flying_bytes(bundles) + max(copies, default=0),
             _waiting_bytes(bundles),
+            (0, 0) if on_device else (pinned_bytes_for(now.values()), pinned_bytes_for(settled.values())),
         )
 
     def _foresee(self, part: Part, group: dict[str, Any]) -> int:

@@ -14,7 +14,8 @@ from tightfit.device.progress import say
 from tightfit.dry.run import DryRun, make_fake
 from tightfit.dry.sharding import ImaginedShards
 from tightfit.planner.outlook import Usage
-from tightfit.planner.plan import BudgetError, Plan
+from tightfit.planner.plan import Plan
+from tightfit.runtime.errors import BudgetError
 
 
 @dataclass(frozen=True)

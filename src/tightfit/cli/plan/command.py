@@ -18,8 +18,10 @@ from tightfit.cli.plan.answer import answer_for
 from tightfit.cli.plan.job import OPTIMIZERS, Job
 from tightfit.cli.plan.steps import train
 from tightfit.cli.plan.telling import as_json, as_text, headline, summary
+from tightfit.device.backends import KINDS, backend_of, best_kind, is_host
 from tightfit.dry.machine import Machine
 from tightfit.report import page
+from tightfit.runtime.limits import DeviceLimit, HostLimit, Staged
 from tightfit.runtime.options import Options
 from tightfit.runtime.room import Budget
 
@@ -35,7 +37,10 @@ def add_to(commands: Any) -> None:
     add("--batch", type=_count, default=1, metavar="N", help="on each rank (default: 1)")
     add("--length", type=_count, metavar="N", help="tokens in a sequence, or pixels along an image's side")
     add("--budget", metavar="SIZE", help="such as 20GiB, 80%% or min (default: what the device has free)")
-    add("--device", choices=["cpu", "cuda"], help="cuda needs no GPU here (default: cuda if there is one)")
+    add(
+        "--host-budget", metavar="SIZE", help="for offloading (default: as in fit; without a GPU, any amount)"
+    )
+    add("--device", choices=list(KINDS), help="cuda needs no GPU here (default: cuda if there is one)")
     add("--dtype", choices=_DTYPES, help="of the weights (default: the model's own)")
     add("--autocast", choices=_DTYPES[1:], help="run forward under torch.autocast")
     add("--optimizer", choices=list(OPTIMIZERS), default="adamw", help="default: adamw")
@@ -87,24 +92,29 @@ def _without_torchs_tracebacks() -> Iterator[None]:
 
 
 def _job(arguments: argparse.Namespace) -> Job:
-    machine = Machine.named(arguments.device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    budget = Budget.parse(arguments.budget)
+    machine = Machine.named(arguments.device or best_kind())
+    backend, budget = backend_of(machine.device), Budget.parse(arguments.budget)
+    host_budget = Budget.parse(arguments.host_budget, "host-budget")
     if machine.absent:
         if arguments.steps or arguments.compile:
             option = "--steps" if arguments.steps else "--compile"
             raise CommandError(f"{option} with --device cuda needs a GPU, and torch finds none here")
         if budget.nbytes is None and not budget.least:
             raise CommandError("there is no GPU here to take the budget from; give one, as in --budget 20GiB")
+        if host_budget.share is not None:
+            raise CommandError("--host-budget is for another machine; give a size, as in 32GiB")
     if arguments.steps and (arguments.ranks or 1) > 1:
         raise CommandError(f"--steps trains in one process, so it cannot measure --ranks {arguments.ranks}")
-    if arguments.offload == "host" and machine.device.type == "cpu":
+    if arguments.offload == "host" and is_host(machine.device):
         raise CommandError("--offload host is for --device cuda; on the CPU give a directory, or none")
     offload = {"host": None, "none": False}.get(arguments.offload, arguments.offload)
     if isinstance(offload, str) and not Path(offload).expanduser().is_dir():
         raise CommandError(f"--offload {offload} must be host, none or a directory that exists")
     options = Options.checked(None, None, None, offload, arguments.outputs, arguments.compile, False)
     if not budget.least:
-        budget = Budget(budget.bytes_on(machine.device, 0))
+        budget = budget if machine.absent else Budget(DeviceLimit(backend).budget_bytes(budget, 0))
+    if not (machine.absent or backend.is_host):
+        host_budget = Budget(HostLimit(host_budget).offload_bytes(Staged(), 0))
     dtype, autocast = (name and getattr(torch, name) for name in (arguments.dtype, arguments.autocast))
     return Job(
         model=arguments.model,
@@ -116,7 +126,7 @@ def _job(arguments: argparse.Namespace) -> Job:
         optimizer=arguments.optimizer,
         lora=arguments.lora,
         ranks=arguments.ranks,
-        options=replace(options, budget=budget),
+        options=replace(options, budget=budget, host_budget=host_budget),
     )
 
 

@@ -15,6 +15,8 @@ from tightfit.api import fit, release
 from tightfit.cli.errors import failing_as
 from tightfit.cli.plan.job import Job
 from tightfit.cli.plan.models import build
+from tightfit.device.backend import Backend
+from tightfit.device.backends import backend_of
 from tightfit.zero.optimizer import ShardedOptimizer, shard
 
 
@@ -28,6 +30,7 @@ class Measured:
 def train(job: Job, count: int) -> Measured:
     """The profiler slows a step, so memory is measured in one more, after the timed ones."""
     device, options = job.machine.device, job.options
+    backend = backend_of(device)
     torch.manual_seed(0)
     workload = build(job, device)
     model, optimizer = workload.model, job.optimizer_for(workload.model)
@@ -41,6 +44,7 @@ def train(job: Job, count: int) -> Measured:
         offload=options.offload,
         outputs=workload.outputs,
         compile=options.compile,
+        host_budget=options.host_budget.nbytes or None,
     )
 
     def passes() -> float:
@@ -63,7 +67,7 @@ def train(job: Job, count: int) -> Measured:
             optimizer.step()
             optimizer.zero_grad()
         resident = _resident_bytes(model, optimizer, (args, kwargs))
-        peak = _cuda_peak(budgeted) if device.type == "cuda" else resident + _cpu_growth(budgeted)
+        peak = resident + _cpu_growth(budgeted) if backend.is_host else _allocated_peak(backend, budgeted)
     release(model)
     return Measured(losses, seconds, peak)
 
@@ -84,10 +88,10 @@ def _loss_of(result: object) -> Tensor:
     return torch.stack([t.mean().float() for t in outputs]).sum() if own is None else own
 
 
-def _cuda_peak(work: Callable[[], None]) -> int:
-    torch.cuda.reset_peak_memory_stats()
+def _allocated_peak(backend: Backend, work: Callable[[], None]) -> int:
+    backend.reset_high_water()
     work()
-    return torch.cuda.max_memory_allocated()
+    return backend.high_water_bytes() or 0
 
 
 def _cpu_growth(work: Callable[[], None]) -> int:

@@ -7,7 +7,7 @@ from tightfit.checkpoint.dtypes import short_name
 from tightfit.cli.plan.answer import Answer
 from tightfit.cli.plan.largest import MOST
 from tightfit.cli.plan.steps import Measured
-from tightfit.device.rates import nominal_rates
+from tightfit.device.backends import backend_of
 from tightfit.device.sizes import format_size
 from tightfit.planner.plan import Plan, listed
 
@@ -120,6 +120,7 @@ def _remedies(answer: Answer) -> str:
     trained = 4 * (usage.optimizer_state + usage.gradients) > answer.plan.peak
     helpful = {
         "a larger --budget": True,
+        "a larger --host-budget": answer.plan._outlook.planner.is_short_of_host,
         f"--batch {answer.largest_batch}": bool(answer.largest_batch),
         "a shorter --length": job.length is not None and passing,
         "--offload": answer.link_bytes_per_ns is None and passing,
@@ -133,7 +134,7 @@ def _remedies(answer: Answer) -> str:
 def _assumptions(answer: Answer) -> list[str]:
     machine, found = answer.job.machine, []
     if machine.absent:
-        rates = nominal_rates(machine.device)
+        rates = backend_of(machine.device).nominal_rates
         found += [
             "no GPU is here, so sizes are those of the CPU's operators, unfused, plus a margin for CUDA",
             f"a GPU of {rates.half_flops_per_ns / 1e3:g} TFLOP/s in half precision, "
@@ -141,7 +142,9 @@ def _assumptions(answer: Answer) -> list[str]:
         ]
     if answer.link_bytes_per_ns is not None:
         place = answer.job.options.offload or "host memory"
-        found.append(f"offload to {place} at {answer.link_bytes_per_ns:.3g} GB/s, with room for all of it")
+        limit = answer.plan._outlook.planner.chain.host_bytes
+        room = "all of it" if limit is None else format_size(limit)
+        found.append(f"offload to {place} at {answer.link_bytes_per_ns:.3g} GB/s, with room for {room}")
     if answer.eager_regions:
         found.append("code that is not captured takes no time, and its kernels need no workspace")
     if (answer.job.ranks or 1) > 1:

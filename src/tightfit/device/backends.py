@@ -1,0 +1,55 @@
+"""Finds the backend of a device."""
+
+from collections.abc import Iterable
+from functools import cache
+
+import torch
+
+from tightfit.device.backend import Backend
+from tightfit.device.cpu import Cpu
+from tightfit.device.cuda import Cuda
+
+HOST = torch.device("cpu")
+KINDS: dict[str, type[Backend]] = {"cpu": Cpu, "cuda": Cuda}  # those on which `fit` runs
+
+
+@cache
+def backend_of(device: torch.device) -> Backend:
+    return KINDS.get(device.type, Backend)(device)
+
+
+def is_host(device: torch.device) -> bool:
+    return backend_of(device).is_host
+
+
+def main_device(devices: Iterable[torch.device]) -> torch.device:
+    """Where work on tensors of these devices runs: an accelerator's kernels also take scalars of the host."""
+    return next((device for device in devices if not is_host(device)), HOST)
+
+
+def fitting_device(devices: Iterable[torch.device]) -> torch.device:
+    """As `main_device`, but it refuses what `fit` cannot serve exactly."""
+    distinct = list(dict.fromkeys(devices))
+    with_data = [device for device in distinct if device.type != "meta"] or distinct
+    accelerators = [device for device in with_data if not is_host(device)]
+    for device in accelerators:
+        if not backend_of(device).fits:
+            raise ValueError(
+                f"fit: the step has tensors on {device}, where tightfit cannot count memory and repeat "
+                f"random draws exactly; move the model and its inputs to {' or '.join(KINDS)}"
+            )
+    if len(accelerators) > 1:
+        raise ValueError(
+            f"fit: the step has tensors on {accelerators[0]} and on {accelerators[1]}, but a budget covers "
+            "one device; start one process a device with torchrun, or fit each device's part by itself"
+        )
+    return main_device(accelerators)
+
+
+def is_present(kind: str) -> bool:
+    return torch.get_device_module(kind).is_available()
+
+
+def best_kind() -> str:
+    """The accelerator that is here, or else the CPU."""
+    return next(kind for kind in reversed(KINDS) if is_present(kind))
