@@ -1,13 +1,22 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+# Name a Python that already has torch's CUDA build, and nothing is installed.
+CUDA_PYTHON ?= .venv-cuda/bin/python
+CUDA_INSTALLED := $(if $(filter file,$(origin CUDA_PYTHON)),.venv-cuda/installed)
+# That Python on a GPU if it finds one, and otherwise on the simulator.
+ON_CUDA := PYTHONPATH="$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH}" PYTHON="$(CUDA_PYTHON)" tools/cudasim/run --unless-gpu
+
+.PHONY: demo test test-cuda lint
 
 demo: .venv/installed
 	$(BIN)/python examples/finetune.py --compare $(ARGS)
 
 test: .venv/installed
 	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+test-cuda: $(CUDA_INSTALLED)
+	$(ON_CUDA) -m pytest -m cuda -n 2 -rfEs $(ARGS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -18,4 +27,10 @@ lint: .venv/installed
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet torch==2.13.0
 	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@
+
+.venv-cuda/installed: pyproject.toml
+	$(PYTHON) -m venv .venv-cuda
+	.venv-cuda/bin/pip install --quiet torch==2.14.1
+	.venv-cuda/bin/pip install --quiet --editable ".[test-cuda]"
 	touch $@

@@ -1,5 +1,6 @@
 import gc
 
+import cudasim
 import pytest
 import torch
 
@@ -9,9 +10,35 @@ from tightfit.runtime.ledger import ledger_of
 torch.set_num_threads(1)
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("simulator"):
+            item.add_marker("cuda")
+
+
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU or the simulator; see `make test-cuda`")
+    if item.get_closest_marker("simulator") and not cudasim.active():
+        pytest.skip("needs the simulator's instruments, which a real GPU lacks")
     ledger_of.cache_clear()  # what an earlier test left in flight must not count against this one
     gc.collect()
     gc.freeze()  # each first step collects garbage, which is slow among so many imported objects
-    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(scope="session")
+def fault_log():
+    """One for the whole run, since ranks outlive the test that started them."""
+    with cudasim.logging_faults():
+        yield
+
+
+@pytest.fixture(autouse=True)
+def no_simulated_faults(fault_log):
+    """Fails a test during which the simulator reported a fault, in this process or in a child."""
+    if cudasim.active():
+        cudasim.counts()  # so that a test counts only its own work
+    yield
+    if found := cudasim.take_faults():
+        pytest.fail("the simulator reported:\n" + "\n".join(found), pytrace=False)

@@ -1,0 +1,1 @@
+"""Triton kernels. Their Python source runs on CPU tensors, in the place of the compiled code."""
