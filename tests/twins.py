@@ -40,6 +40,10 @@ def twins(model, *args, **options):
     return tightfit.fit(model, *args, **options), twin
 
 
+def gpu_random_state():
+    return [torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else []
+
+
 def both(model, twin, work, seed=0, tolerance=1e-4):
     """Does `work` to each from the same random state, and compares all that it returns and leaves."""
     results, states = [], []
@@ -47,7 +51,7 @@ def both(model, twin, work, seed=0, tolerance=1e-4):
         torch.manual_seed(seed)
         result = work(each)
         results.append(list(result) if isinstance(result, (tuple, list)) else [result])
-        states.append(torch.get_rng_state())
+        states.append(torch.cat([torch.get_rng_state(), *gpu_random_state()]))
     for position, (ours, theirs) in enumerate(zip(*results, strict=True)):
         assert_close(ours, theirs, tolerance, f"result {position}")
     assert torch.equal(*states), "the generator is not where eager leaves it"

@@ -27,6 +27,15 @@ def test_a_snapshot_is_a_contiguous_host_copy_in_a_reused_buffer(device):
     assert larger.eq(1).all()
 
 
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("count", [6, 1_500_000])
+def test_a_snapshot_applies_a_pending_conjugation_or_negation(device, count):
+    values = torch.complex(torch.arange(count * 1.0), torch.arange(count) + 1.0).view(2, -1)
+    views = [torch.conj, lambda t: t.mH, lambda t: t.conj().imag, lambda t: t.conj()[:, ::2]]
+    copies = Snapshots().take([view(values.to(device)) for view in views])
+    assert all(torch.equal(copy, view(values)) for copy, view in zip(copies, views, strict=True))
+
+
 def test_bytes_are_the_tensors_own_and_leave_it_resizable():
     tensor = torch.zeros(2, dtype=torch.bfloat16)
     bytes_of(tensor)[2:] = b"\x80\x3f"

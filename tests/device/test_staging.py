@@ -1,100 +1,60 @@
-"""Staging on real GPUs, and on streams that are simulated to run as late as they are allowed to."""
+"""Optimizer state that lives in pinned host memory. The simulator reports any copy that is out of order."""
 
+import gc
 import io
-from contextlib import contextmanager
 from functools import partial
-from unittest import mock
 
+import cudasim
 import pytest
 import torch
 from peak import peak_growth
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 from zero.twins import ADAMW, SGD, MasterWeights, Net, Twins, layouts
 
 import tightfit
-from tightfit.device.staging import Staging, staging_for
+from tightfit.device.staging import Staging, pinned_bytes_for, staging_for
 
-CPU = torch.device("cpu")
-
-
-class LateStream(TorchDispatchMode):
-    """Carries out a copy only when someone waits for it. Until then its target holds NaN."""
-
-    def __init__(self):
-        super().__init__()
-        self.copies, self.finished, self.fenced = [], 0, False
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        assert func is torch.ops.aten.copy_.default and self.fenced
-        self.copies.append(args[:2])
-        return args[0].fill_(torch.nan)
-
-    def wait_stream(self, _):
-        self.fenced = True
-
-    def wait_event(self, event):
-        event.synchronize()
+CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 
 
-class LateEvent:
-    def record(self, stream):
-        self.stream, self.position, stream.fenced = stream, len(stream.copies), False
-
-    def synchronize(self):
-        stream = self.stream
-        for target, source in stream.copies[stream.finished : self.position]:
-            target.copy_(source)
-        stream.finished = max(stream.finished, self.position)
+def on_gpu(*dtypes):
+    return lambda: Net(*dtypes).cuda()
 
 
-@contextmanager
-def late_streams():
-    """Make `state_device="cpu"` stage from the CPU to the CPU. Yields the upload and download streams."""
-    streams = [LateStream(), LateStream()]
-    backend = mock.Mock(
-        Stream=iter(streams).__next__,
-        Event=LateEvent,
-        stream=lambda stream: stream,
-        current_stream=lambda _: LateStream(),
-    )
-    with mock.patch("torch.get_device_module", return_value=backend):
-        staging = Staging(CPU)
-    with mock.patch("tightfit.zero.optimizer.staging_for", return_value=staging):
-        yield streams
-
-
+@pytest.mark.cuda
 @layouts
 @pytest.mark.parametrize("make", [SGD, ADAMW, partial(ADAMW, fused=True), torch.optim.Adagrad])
 def test_staged_state_trains_alike(make, layout):
-    with late_streams() as (uploads, downloads):
-        twins = Twins(make=make, layout=layout, state_device="cpu").train()
+    twins = Twins(on_gpu(), make, layout=layout, state_device="cpu").train()
     twins.optimizer.load_state_dict(twins.optimizer.state_dict())
     twins.train().check()
-    assert uploads.finished == len(uploads.copies) > 0
-    assert downloads.finished == len(downloads.copies) > 0
     assert twins.optimizer._footprint().settled_bytes == 0
 
 
+@pytest.mark.simulator
 def test_the_next_bucket_arrives_and_the_last_one_leaves_during_an_update():
-    pending = []
+    def step_seconds(state_device):
+        model = nn.Sequential(*(nn.Linear(2048, 2048, device=GPU) for _ in range(16)))
+        optimizer = tightfit.shard(SGD(model.parameters()), bucket_size="16MiB", state_device=state_device)
+        for _ in range(2):
+            model(torch.ones(2048, device=GPU)).sum().backward()
+            cudasim.reset_clock()
+            optimizer.step()
+        return cudasim.clock().elapsed, optimizer.memory().state
 
-    class Watched(torch.optim.SGD):
-        def step(self):
-            pending.append([len(stream.copies) > stream.finished for stream in streams])
-            super().step()
-
-    with late_streams() as streams:
-        twins = Twins(make=partial(Watched, momentum=0.9), layout="slices", state_device="cpu").train(1)
-    twins.backward()
-    pending.clear()
-    twins.optimizer.step()
-    assert pending == [[True, False], *[[True, True]] * 3, [False, True]]
+    with cudasim.skipping_values(1 << 16):
+        (staged, nbytes), (resident, _) = step_seconds("cpu"), step_seconds(None)
+        home, visitor = torch.empty(nbytes // 4, pin_memory=True), torch.empty(nbytes // 4, device=GPU)
+        cudasim.reset_clock()
+        visitor.copy_(home)
+        one_way = cudasim.clock().elapsed
+    # In turn they would take `resident + 2 * one_way`. Each direction is slower while the other runs.
+    assert one_way < staged < 1.5 * one_way + resident / 2
 
 
+@pytest.mark.cuda
 def test_staged_master_weights_train_and_can_be_saved():
-    with late_streams():
-        twins = Twins(lambda: Net(torch.bfloat16), state_device="cpu")
+    twins = Twins(on_gpu(torch.bfloat16), state_device="cpu")
     reference = MasterWeights(twins.model, SGD)
     for seed in range(3):
         twins.model(seed).backward()
@@ -105,26 +65,41 @@ def test_staged_master_weights_train_and_can_be_saved():
     assert reference.check(twins.model, twins.optimizer)
 
 
+@pytest.mark.cuda
 def test_an_unknown_optimizer_is_not_staged_on_a_guess():
     class Custom(torch.optim.SGD):
         pass
 
-    with late_streams(), pytest.raises(ValueError, match="state_device needs Custom to step one bucket"):
-        Twins(make=Custom, state_device="cpu")
+    with pytest.raises(ValueError, match="state_device needs Custom to step one bucket"):
+        Twins(on_gpu(), Custom, state_device="cpu")
 
 
+@pytest.mark.cuda
 def test_host_tensors_do_not_overlap():
-    staging = Staging(CPU)
+    staging = Staging(GPU)
     forms = [
         ((3, 5), torch.bfloat16),
         ((0,), torch.float32),
         ((1000,), torch.float64),
         ((1,), torch.uint8),
+        ((100, 1000), torch.float32),
     ] * 20
     tensors = [staging.allocate(*form).fill_(index) for index, form in enumerate(forms)]
     for index, (tensor, (shape, dtype)) in enumerate(zip(tensors, forms, strict=True)):
         torch.testing.assert_close(tensor, torch.full(shape, index, dtype=dtype))
         assert tensor.untyped_storage().nbytes() == tensor.nbytes
+
+
+@pytest.mark.simulator
+@pytest.mark.parametrize("nbytes", [1, 513, 61_700, 1 << 16, (1 << 16) + 1, (1 << 20) + 1])
+def test_what_is_pinned_is_foreseen_and_goes_with_the_tensors(nbytes):
+    before, staging = cudasim.pinned_bytes(), Staging(GPU)
+    tensors = [staging.allocate((nbytes,), torch.uint8) for _ in range(3 * 40)]
+    pinned, foreseen = cudasim.pinned_bytes() - before, pinned_bytes_for([3 * nbytes] * 40)
+    assert 120 * nbytes <= pinned <= foreseen <= 1.15 * 120 * nbytes + (2 << 20)
+    del tensors, staging
+    gc.collect()
+    assert cudasim.pinned_bytes() == before
 
 
 @pytest.mark.parametrize("home", [None, "cpu", CPU])

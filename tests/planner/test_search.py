@@ -134,3 +134,38 @@ def test_simulator_refuses_a_span_across_graphs():
     chain = Chain((first, dataclasses.replace(second, follows=False)))
     with pytest.raises(ValueError, match="cannot be replayed"):
         simulate(chain, (Group(0, (0, 0), span=True),))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_limit_on_the_host_holds_and_costs_little_against_brute_force(seed):
+    rng = random.Random(seed)
+    chain = random_chain(rng, 4, options=2, link=rng.choice([1.0, 10.0]))
+    outcomes = brute_force(chain)
+    for limit in (0, 40, 100, 400):
+        planner = Planner(dataclasses.replace(chain, host_bytes=limit))
+        allowed = [outcome for outcome in outcomes if sum(outcome.offloaded_bytes) <= limit]
+        least = min(outcome.peak_bytes for outcome in allowed)
+        assert least <= planner.floor_bytes <= 1.1 * least
+        for budget in {
+            outcome.peak_bytes for outcome in allowed if outcome.peak_bytes >= planner.floor_bytes
+        }:
+            found = simulate(chain, planner.within(budget))
+            assert found.peak_bytes <= budget and sum(found.offloaded_bytes) <= limit
+            assert found.ns <= 1.1 * min(outcome.ns for outcome in allowed if outcome.peak_bytes <= budget)
+
+
+def test_a_full_host_is_made_up_for_by_recomputing():
+    chain = uniform_chain(64, 1.0)
+    planners = [Planner(dataclasses.replace(chain, host_bytes=limit)) for limit in (0, 100, 200, 400, 640)]
+    outcomes = [planner.outcome(planner.within(120)) for planner in planners]
+    assert [outcome.host_bytes for outcome in outcomes[:4]] == [0, 100, 200, 400]
+    times, floors = [outcome.ns for outcome in outcomes], [planner.floor_bytes for planner in planners]
+    assert times == sorted(set(times), reverse=True) and floors == sorted(set(floors), reverse=True)
+    assert (floors[0], floors[-1]) == (Planner(uniform_chain(64)).floor_bytes, Planner(chain).floor_bytes)
+    assert [planner.is_short_of_host for planner in planners] == [True] * 4 + [False]
+
+
+def test_a_given_schedule_offloads_its_earliest_groups_first():
+    given = tuple(Group(index, (0,), True, Offload.BLOCKING) for index in range(6))
+    planner = Planner(dataclasses.replace(uniform_chain(6, 1.0), host_bytes=25), given)
+    assert planner.outcome(planner.fastest).offloaded_bytes == (0, 10, 10, 0, 0, 0)

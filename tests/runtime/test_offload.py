@@ -1,4 +1,4 @@
-"""The file tier, which runs the same schedule as pinned memory does on a GPU."""
+"""Offload, mostly to the file tier, which runs the same schedule as pinned memory does on a GPU."""
 
 import errno
 import gc
@@ -245,20 +245,6 @@ def test_a_failing_disk_raises_and_never_yields_a_wrong_gradient(call, code, mes
     both(model, twin, train)
 
 
-def test_the_pinned_tier_moves_storages_through_its_slabs():
-    """On CPU its streams do nothing, which leaves its bookkeeping to test."""
-    tier = tiers.PinnedTier(CPU)
-    tier.reserve(700_000)
-    tensors = [torch.randn(count) for count in (100_000, 33, 70_000)]
-    expected = [tensor.clone() for tensor in tensors]
-    parcel = tightfit.runtime.parcel.Parcel(tier, [tensor.untyped_storage() for tensor in tensors])
-    parcel.finish_leaving()
-    assert not any(tensor.untyped_storage().nbytes() for tensor in tensors)
-    parcel.finish_returning()
-    torch.testing.assert_close(tensors, expected, rtol=0, atol=0)
-    assert tier.pool_bytes <= 1.15 * 700_000
-
-
 @pytest.mark.cuda
 @pytest.mark.parametrize("to_file", [False, True])
 def test_on_a_side_stream(to_file, tmp_path):
@@ -271,3 +257,31 @@ def test_on_a_side_stream(to_file, tmp_path):
         for _ in range(3):
             both(model, twin, lambda each: each(x).square().mean().backward())
     assert offloaded_bytes(model) > 0
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("to_file", [False, True])
+def test_what_a_gpus_kernel_saves_on_the_host_stays_there(to_file, tmp_path, monkeypatch):
+    """Attention with dropout saves its seed in a host tensor."""
+
+    def attend(net, x):
+        for layer in net.layers:
+            heads = layer(x).view(2, 2, -1, 16)
+            x = torch.nn.functional.scaled_dot_product_attention(heads, heads, heads, dropout_p=0.2).view_as(
+                x
+            )
+        return x
+
+    tier, moved = tiers.FileTier if to_file else tiers.PinnedTier, set()
+
+    def copy(self, moves, outward, plain=tier.copy):
+        moved.update(storage.device.type for storage, _ in moves)
+        return plain(self, moves, outward)
+
+    monkeypatch.setattr(tier, "copy", copy)
+    model, twin = twins(
+        Net(attend, depth=8).cuda(), "min", offload=tmp_path if to_file else None, compile=False
+    )
+    for seed in range(3):
+        both(model, twin, lambda each: each(rows(512).cuda()).square().mean().backward(), seed)
+    assert moved == {"cuda"}

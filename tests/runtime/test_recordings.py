@@ -1,6 +1,4 @@
-"""CUDA graphs. On CPU a stand-in records operators, and runs them again on the same tensors."""
-
-import contextlib
+"""Steps that are replayed as CUDA graphs."""
 
 import models
 import pytest
@@ -8,46 +6,12 @@ import torch
 from models import Net, plain_net, rows
 from torch import nn
 from torch.nn import functional as F
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 from twins import actions, both, eager_reasons, rebudget, step_of, twins
 
 import tightfit
-from tightfit.device.graphs import Recorder
 
-
-class Tape(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        result = func(*args, **(kwargs or {}))
-        if not func.is_view:
-            self.calls.append((func, args, kwargs or {}, result))
-        return result
-
-    def play(self):
-        with torch.no_grad(), torch._C._AutoDispatchBelowADInplaceOrView():
-            for func, args, kwargs, result in self.calls:
-                for old, new in zip(tree_leaves(result), tree_leaves(func(*args, **kwargs)), strict=True):
-                    if isinstance(old, torch.Tensor) and old is not new:
-                        old.copy_(new)
-
-
-@pytest.fixture(autouse=True)
-def simulated(request, monkeypatch):
-    def record(self, work):
-        with Tape() as tape:
-            return tape.play, work()
-
-    if not request.node.get_closest_marker("cuda") and "refused" not in request.node.name:
-        monkeypatch.setattr(Recorder, "__init__", lambda self, device: None)
-        monkeypatch.setattr(Recorder, "check", lambda device: None)
-        monkeypatch.setattr(Recorder, "rehearsing", lambda self: contextlib.nullcontext())
-        monkeypatch.setattr(Recorder, "record", record)
-        monkeypatch.setattr(Recorder, "pool_bytes", lambda self: (0, 0))
-        monkeypatch.setattr(Recorder, "wait", lambda self: None)
+pytestmark = pytest.mark.cuda
+MiB = 1 << 20
 
 
 def noisy(net, x):
@@ -59,17 +23,13 @@ def loss_of(model, seed=0, count=256):
     return model(rows(count, seed).to(models.like(model)))[0]
 
 
-def settled(budget="1GiB", device="cpu", **options):
-    model, twin = twins(Net(noisy, norm=nn.BatchNorm1d(16)).to(device), budget, cuda_graphs=True, **options)
+@pytest.fixture
+def pair():
+    model, twin = twins(Net(noisy, norm=nn.BatchNorm1d(16)).cuda(), "4GiB", cuda_graphs=True, compile=False)
     for seed in range(4):
         both(model, twin, step_of(loss_of, seed), seed)
     assert actions(model) - {"eager"} == {"CUDA graph"}
     return model, twin
-
-
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
-def pair(request):
-    return settled(device=request.param, compile=False)
 
 
 def test_accumulation_earlier_outputs_and_fresh_draws(pair):
@@ -140,7 +100,8 @@ def test_what_eager_refuses_raises(pair):
 
 
 def test_an_output_without_a_gradient_is_learnt():
-    model, twin = twins(Net(lambda net, x: (net.through(x, 0, 2).sum(), net.through(x, 2))), cuda_graphs=True)
+    net = Net(lambda net, x: (net.through(x, 0, 2).sum(), net.through(x, 2))).cuda()
+    model, twin = twins(net, cuda_graphs=True, compile=False)
     played = []
     for seed in range(8):
         both(model, twin, step_of(loss_of, seed))
@@ -151,37 +112,56 @@ def test_an_output_without_a_gradient_is_learnt():
 
 def test_pools_count_against_the_budget_and_give_way():
     def step(count):
-        return step_of(lambda model, _: model(rows(count)).square().mean())
+        """Returns the allocator's peak, with the idle part of the graphs' pools, which nothing else can use."""
+        torch.cuda.reset_peak_memory_stats()
+        model.zero_grad()
+        model(torch.ones(count, 1024, device="cuda")).backward()
+        pools = [segment for segment in torch.cuda.memory_snapshot() if any(segment["segment_pool_id"])]
+        return torch.cuda.max_memory_allocated() + sum(s["total_size"] - s["allocated_size"] for s in pools)
 
-    budget = 400 << 10
-    model, twin = twins(plain_net(depth=32), budget, cuda_graphs=True)
-    for _ in range(4):
-        both(model, twin, step(128))
+    def forward(net, x):
+        for scale in net.scales:
+            x = (x * scale).tanh()
+        return x.square().mean()
+
+    model = Net(forward, depth=0, scales=nn.ParameterList(torch.ones(1024) for _ in range(24))).cuda()
+    tightfit.fit(model, "min", cuda_graphs=True, compile=False, offload=False)
+    budget = tightfit.plan_for(model, torch.ones(4096, 1024, device="cuda")).floor + 20 * MiB
+    rebudget(model, budget)
+    peaks = [step(1024) for _ in range(5)]
     plan = tightfit.plan_of(model)
     assert "CUDA graph" in actions(model) and "CUDA graphs" in str(plan)
-    assert budget / 2 < plan.peak <= budget
-    both(model, twin, step(300))
+    assert peaks[-1] <= plan.peak <= budget
+    assert step(4096) <= budget
     assert "CUDA graphs" not in str(tightfit.plan_of(model))
-    rebudget(model, tightfit.plan_of(model).floor)
-    for _ in range(3):
-        both(model, twin, step(300))
+    assert max(step(4096) for _ in range(3)) <= budget
     assert "which the budget lacks" in eager_reasons(model)
 
 
 def test_a_language_model():
     model, loss = models.llama(2)
-    model, twin = twins(model, cuda_graphs=True, outputs=["loss"])
+    model, twin = twins(model.cuda(), cuda_graphs=True, compile=False, outputs=["loss"])
     for seed in (1, 3, 5, 7):
         both(model, twin, step_of(loss, seed), seed)
     assert actions(model) - {"eager"} == {"CUDA graph"}
 
 
-def test_on_cpu_it_is_refused():
-    with pytest.raises(ValueError, match="cuda_graphs=True needs a model on a CUDA device"):
-        tightfit.fit(plain_net(), cuda_graphs=True)(rows())
+def test_a_failed_recording_leaves_the_stream_the_generator_and_the_allocator_as_they_were():
+    """`histc` reads its input's range on the host, which no graph can hold."""
+    net = Net(lambda net, x: F.dropout(net.through(x)).square().mean() + torch.histc(x, 4).sum()).cuda()
+    model, twin = twins(net, "4GiB", cuda_graphs=True, compile=False)
+    stream = torch.cuda.current_stream()
+    for seed in range(5):
+        both(model, twin, step_of(lambda each, seed: each(rows(seed=seed).cuda()), seed), seed)
+        assert torch.cuda.current_stream() == stream
+    assert "recording failed" in eager_reasons(model)
+    torch.cuda.empty_cache()
+    reserved = torch.cuda.memory_reserved()
+    torch.empty(256 * MiB, dtype=torch.uint8, device="cuda")
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() == reserved
 
 
-@pytest.mark.cuda
 @pytest.mark.parametrize("compile", [False, True])
 def test_copies_are_recorded_too(compile):
     model, twin = twins(plain_net(depth=32).cuda(), "min", cuda_graphs=True, compile=compile)

@@ -29,7 +29,10 @@ class Reading:
 
     @staticmethod
     def _facts_of(sizes: tuple[int, ...], sources: Sequence[Any]) -> list[Any]:
-        return [sizes, *((_torch.address(s), _torch.version(s)) if isinstance(s, Tensor) else s for s in sources)]
+        return [
+            sizes,
+            *((_torch.address(s), _torch.version(s)) if isinstance(s, Tensor) else s for s in sources),
+        ]
 
     def holds_for(self, sizes: tuple[int, ...], sources: Sequence[Any]) -> bool:
         same = all(ref() is t for ref, t in zip(self._tensors, _torch.tensor_leaves(sources), strict=True))
