@@ -17,7 +17,8 @@ _running = threading.local()
 def programs(grid: Sequence[int]) -> Iterator[None]:
     """Steps through the grid, setting what `program_id` returns."""
     _running.grid = (*grid, 1, 1)[:3]
-    for _running.program in itertools.product(*map(range, _running.grid)):
+    for program in itertools.product(*map(range, _running.grid)):
+        _running.program = program
         yield
 
 
