@@ -83,6 +83,7 @@ def test_memory_is_unpinned_with_its_last_view_and_after_its_last_copy():
 
 @pytest.mark.simulator
 def test_pinned_memory_that_dies_during_a_recording_does_not_break_it():
+    torch._C._host_emptyCache()  # as a recording does
     before, x = cudasim.pinned_bytes(), values(8)
     buffers = [backend_of(GPU).host_buffer(1 << 20)]
     play, doubled = Recorder(GPU).record(lambda: buffers.clear() or 2 * x)

@@ -17,6 +17,7 @@ ROWS = 1 << 14  # so that each layer's output takes 1 MiB
 
 @pytest.fixture
 def most_pinned():
+    torch._C._host_emptyCache()  # or a recording would free what earlier tests have left there
     before = cudasim.pinned_bytes()
     cudasim.reset_peak_pinned_bytes()
     return lambda: cudasim.peak_pinned_bytes() - before

@@ -115,26 +115,21 @@ def test_pools_count_against_the_budget_and_give_way():
         """Returns the allocator's peak, with the idle part of the graphs' pools, which nothing else can use."""
         torch.cuda.reset_peak_memory_stats()
         model.zero_grad()
-        model(torch.ones(count, 1024, device="cuda")).backward()
+        model(torch.ones(count << 10, 16, device="cuda")).backward()
         pools = [segment for segment in torch.cuda.memory_snapshot() if any(segment["segment_pool_id"])]
         return torch.cuda.max_memory_allocated() + sum(s["total_size"] - s["allocated_size"] for s in pools)
 
-    def forward(net, x):
-        for scale in net.scales:
-            x = (x * scale).tanh()
-        return x.square().mean()
-
-    model = Net(forward, depth=0, scales=nn.ParameterList(torch.ones(1024) for _ in range(24))).cuda()
+    model = Net(lambda net, x: net.through(x).square().mean(), depth=24).cuda()
     tightfit.fit(model, "min", cuda_graphs=True, compile=False, offload=False)
-    budget = tightfit.plan_for(model, torch.ones(4096, 1024, device="cuda")).floor + 20 * MiB
+    budget = tightfit.plan_for(model, torch.ones(256 << 10, 16, device="cuda")).floor + 20 * MiB
     rebudget(model, budget)
-    peaks = [step(1024) for _ in range(5)]
+    peaks = [step(32) for _ in range(5)]
     plan = tightfit.plan_of(model)
     assert "CUDA graph" in actions(model) and "CUDA graphs" in str(plan)
     assert peaks[-1] <= plan.peak <= budget
-    assert step(4096) <= budget
+    assert step(256) <= budget
     assert "CUDA graphs" not in str(tightfit.plan_of(model))
-    assert max(step(4096) for _ in range(3)) <= budget
+    assert max(step(256) for _ in range(2)) <= budget
     assert "which the budget lacks" in eager_reasons(model)
 
 

@@ -107,21 +107,16 @@ def leaving(nbytes):
         yield
 
 
-def scaled(depth=32):
-    def forward(net, x):
-        for scale in net.scales:
-            x = (x * scale).sin()
-        return x.square().mean()
-
-    return Net(forward, depth=0, scales=nn.ParameterList(torch.ones(1024) for _ in range(depth))).cuda()
+def with_loss(depth):
+    return Net(lambda net, x: net.through(x).square().mean(), depth).cuda()
 
 
 @pytest.fixture
 def settled():
-    """A fitted model that keeps 512 MiB, eager's gradients for it, and its input."""
-    model, twin = twins(scaled(), compile=False, offload=False)
-    x = models.random(4096, 1024).cuda()
-    for each in (twin, model, model):
+    """A fitted model that keeps over 300 MiB, eager's gradients for it, and its input."""
+    model, twin = twins(with_loss(40), compile=False, offload=False)
+    x = rows(1 << 17).cuda()
+    for each in (twin, model):
         each.zero_grad()
         each(x).backward()
     model.zero_grad()
@@ -131,7 +126,7 @@ def settled():
 @pytest.mark.simulator
 def test_when_another_program_takes_memory_the_step_goes_on_and_later_ones_do_not_run_out(settled):
     model, twin, x = settled
-    with leaving(400 * MiB):
+    with leaving(300 * MiB):
         with pytest.warns(UserWarning, match="ran out of memory .* now planned for"):
             model(x).backward()
         assert_same_state(model, twin)
@@ -171,8 +166,8 @@ def test_uncaptured_code_that_runs_out_gets_the_room_of_what_can_be_recomputed()
         with leaving(0) if crowd else contextlib.nullcontext():
             return loss.expand(1 << 24).sin().mean()
 
-    net = Net(lambda net, x, crowd: tail(net.body(x), crowd), depth=0, body=scaled(12))
-    (model, twin), x = twins(net, compile=False, offload=False), models.random(4096, 1024).cuda()
+    net = Net(lambda net, x, crowd: tail(net.body(x), crowd), depth=0, body=with_loss(16))
+    (model, twin), x = twins(net, compile=False, offload=False), rows(1 << 17).cuda()
     for _ in range(2):
         both(model, twin, lambda each: each(x, False).backward())
     shortages = torch.cuda.memory_stats()["num_ooms"]

@@ -85,6 +85,10 @@ class Backend:
         """How often the allocator has run out."""
         return torch.accelerator.memory_stats(self.device).get("num_ooms", 0)
 
+    def empty_cache(self) -> None:
+        with torch.accelerator.device_index(self.device.index):
+            torch.accelerator.empty_cache()
+
     def reset_high_water(self) -> None:
         torch.accelerator.reset_peak_memory_stats(self.device)
 

@@ -69,19 +69,18 @@ class Cuda(Backend):
         offered = sys.platform == "linux" and torch.cuda.get_allocator_backend() == "native"
         if not offered or torch.version.hip or _EXPANDABLE in (given := allocator.settings()).ever_given:
             return
-        with torch.cuda.device(self.device):
-            torch.cuda.empty_cache()  # segments of the old kind would stay as they are
-            allocator.add_setting(given, f"{_EXPANDABLE}:True")
-            try:
-                with self.new_stream():  # it has no segment yet
-                    torch.empty(1, device=self.device)
-            except torch.OutOfMemoryError:
-                pass
-            except RuntimeError as error:
-                allocator.add_setting(given, f"{_EXPANDABLE}:False")
-                message = f"fit: this driver has no expandable segments, so less memory is usable: {error}"
-                warnings.warn(message, stacklevel=1)
-            torch.cuda.empty_cache()
+        self.empty_cache()  # segments of the old kind would stay as they are
+        allocator.add_setting(given, f"{_EXPANDABLE}:True")
+        try:
+            with self.new_stream():  # it has no segment yet
+                torch.empty(1, device=self.device)
+        except torch.OutOfMemoryError:
+            pass
+        except RuntimeError as error:
+            allocator.add_setting(given, f"{_EXPANDABLE}:False")
+            message = f"fit: this driver has no expandable segments, so less memory is usable: {error}"
+            warnings.warn(message, stacklevel=1)
+        self.empty_cache()
 
     def warm_up(self) -> None:
         """cuBLAS keeps a workspace for each thread and stream, and backward has a thread of its own."""

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from tightfit.device.backends import is_host
+from tightfit.device.backends import backend_of, is_host
 from tightfit.device.progress import say
 from tightfit.device.sizes import format_size
 from tightfit.device.tiers import PinnedTier
@@ -80,6 +80,7 @@ class Recordings:
         if recording is None:
             recording = self._record(scope, bound, inputs, min(history.allowance_bytes, free_bytes))
         elif free_bytes < 0 or not recording.reads(inputs):
+            del recording
             self.discard(bound)
             return None
         if recording is None:
@@ -101,6 +102,7 @@ class Recordings:
             except RuntimeError as error:
                 why, history.refused = f"recording failed: {str(error).strip().splitlines()[0]}", True
         if why is not None:
+            backend_of(bound.device).empty_cache()  # a pool may have been made in vain
             fitted.note_region(bound.name, f"it runs without a CUDA graph, because {why}")
         return self.kept.get(bound)
 
@@ -140,13 +142,14 @@ class Recordings:
     def discard(self, bound: Bound) -> None:
         history = self._history(bound)
         history.repeats, history.patience = 0, 2 * history.patience
-        if (recording := self.kept.pop(bound, None)) is not None:
-            recording.finish()
+        if bound in self.kept:
+            self.kept.pop(bound).finish()
+            backend_of(bound.device).empty_cache()  # or its pool would be freed only by running out
 
     def evict(self, sparing: Bound | None) -> bool:
         """The oldest. With `sparing`, none that is in use or that belongs to that program's step."""
-        for bound, recording in sorted(self.kept.items(), key=lambda item: item[1].is_taken):
-            if sparing is None or not (recording.is_taken or sparing in self._history(bound).step):
+        for bound in sorted(self.kept, key=lambda each: self.kept[each].is_taken):
+            if sparing is None or not (self.kept[bound].is_taken or sparing in self._history(bound).step):
                 self.discard(bound)
                 return True
         return False
