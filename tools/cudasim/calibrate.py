@@ -5,7 +5,6 @@
 A step is forward and backward of 4x4096 tokens in bf16, with no optimizer.
 """
 
-import functools
 import gc
 import resource
 import sys
@@ -14,7 +13,7 @@ from dataclasses import dataclass
 
 import torch
 import transformers
-from torch.utils.checkpoint import checkpoint
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 import cudasim
@@ -59,8 +58,7 @@ def llama() -> torch.nn.Module:
 def compare(name: str, row: Row) -> None:
     model = llama()
     if row.checkpointing:
-        for layer in model.model.layers:
-            layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
+        apply_activation_checkpointing(model, check_fn=lambda module: "DecoderLayer" in type(module).__name__)
     ids = torch.randint(128256, (4, 4096), device="cuda")
 
     def loss_of(ids: torch.Tensor) -> torch.Tensor:

@@ -107,8 +107,8 @@ def define_all() -> None:
         for overload in ("default", "out", "dtype", "dtype_out"):
             define(getattr(product, overload), functools.partial(_product, product.default))
     define(aten.addmm_.default, aten.addmm.default)
-    for op in (aten.native_layer_norm.default, aten.native_layer_norm_backward.default):
-        define(op, op)
+    for norm in (aten.native_layer_norm, aten.native_layer_norm_backward, aten.native_batch_norm_backward):
+        define(norm.default, norm.default)
     for op in (aten._softmax.default, aten._log_softmax.default):
         define(op, functools.partial(_softmax, op))
     for op in (aten._softmax_backward_data.default, aten._log_softmax_backward_data.default):

@@ -35,7 +35,8 @@ struct Call {
 double bytes_of(const IValue& value) {
   double bytes = 0;
   for_each_tensor(value, [&](const Tensor& tensor) {
-    if (tensor.is_cuda() && tensor.numel()) bytes += std::min(tensor.nbytes(), access_of(tensor, false).bytes);
+    if (!tensor.is_cuda() || !tensor.numel()) return;
+    bytes += std::min(tensor.nbytes(), access_of(tensor, false).bytes);
   });
   return bytes;
 }

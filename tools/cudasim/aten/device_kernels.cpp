@@ -43,14 +43,16 @@ c10::DeviceIndex device_of(Values arguments) {
 at::PhiloxCudaState philox_state(Values arguments, c10::DeviceIndex device) {
   at::Generator generator = at::cuda::detail::getDefaultCUDAGenerator(device);
   for (const IValue& argument : arguments) {
-    if (argument.isGenerator() && argument.toGenerator().device().is_cuda()) generator = argument.toGenerator();
+    if (!argument.isGenerator()) continue;
+    if (argument.toGenerator().device().is_cuda()) generator = argument.toGenerator();
   }
   return generator.get<at::CUDAGeneratorImpl>()->philox_cuda_state(0);
 }
 
 // A graph keeps the value that a scalar on the host had during the capture.
 IValue with_scalars_frozen(const IValue& argument) {
-  return map_tensors(argument, [](const Tensor& tensor) { return tensor.is_cpu() ? tensor.clone() : tensor; });
+  auto frozen = [](const Tensor& tensor) { return tensor.is_cpu() ? tensor.clone() : tensor; };
+  return map_tensors(argument, frozen);
 }
 
 class DeviceKernel : public c10::OperatorKernel {

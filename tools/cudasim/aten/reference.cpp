@@ -46,7 +46,8 @@ uint64_t seed_for(const at::PhiloxCudaState& philox) {
 
 void deliver(const IValue& result, const IValue& value) {
   if (result.isTensorList()) {
-    for (size_t i = 0; i < result.toListRef().size(); i++) deliver(result.toListRef()[i], value.toListRef()[i]);
+    Values results = result.toListRef();
+    for (size_t i = 0; i < results.size(); i++) deliver(results[i], value.toListRef()[i]);
   }
   if (!result.isTensor() || !value.isTensor()) return;
   const Tensor& to = result.toTensor();

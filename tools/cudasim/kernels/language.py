@@ -38,9 +38,8 @@ def _reduction(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 def _on_tuples(blocks: Any, combine: Callable[..., Any]) -> tuple[Sequence[Tensor], Callable[..., Any]]:
-    if isinstance(blocks, tuple):
-        return torch.broadcast_tensors(*blocks), combine
-    return (blocks,), lambda left, right: (combine(left, right),)
+    parts = torch.broadcast_tensors(*blocks) if isinstance(blocks, tuple) else (blocks,)
+    return parts, combine if len(parts) > 1 else lambda left, right: (combine(left, right),)
 
 
 def _reduce(blocks: Any, axis: int, combine_fn: Callable[..., Any], keep_dims: bool = False) -> Any:

@@ -11,7 +11,8 @@ namespace {
 // Starting and ending a kernel keeps the device busy, however little the kernel does.
 constexpr double KERNEL_OVERHEAD_SECONDS = 2e-6;
 
-// Only the H200's rates are compared with measurements. The others are like shares of their data sheets.
+// The H200's rates for half precision and memory are fitted to measured steps: see calibrate.py. All other
+// rates are estimates, at similar shares of the data sheets' peaks.
 constexpr Card CARDS[] = {
     {.key = "a100", .name = "Simulated A100", .memory_mib = 40960, .multiprocessors = 108,
      .major = 8, .minor = 0, .clock_khz = 1410000, .memory_clock_khz = 1215000, .bus_bits = 5120,
@@ -21,8 +22,8 @@ constexpr Card CARDS[] = {
     {.key = "h200", .name = "Simulated H200", .memory_mib = 143360, .multiprocessors = 132,
      .major = 9, .minor = 0, .clock_khz = 1980000, .memory_clock_khz = 3201000, .bus_bits = 6016,
      .l2_mib = 60, .threads_per_multiprocessor = 2048, .shared_kib_per_multiprocessor = 228,
-     .half_tflops = 700, .attention_tflops = 400, .fp32_tflops = 50, .fp64_tflops = 50,
-     .memory_gbps = 3500, .link_gbps = 55, .duplex_link_gbps = 45},
+     .half_tflops = 660, .attention_tflops = 400, .fp32_tflops = 50, .fp64_tflops = 50,
+     .memory_gbps = 3300, .link_gbps = 55, .duplex_link_gbps = 45},
     {.key = "rtx4090", .name = "Simulated RTX 4090", .memory_mib = 24576, .multiprocessors = 128,
      .major = 8, .minor = 9, .clock_khz = 2520000, .memory_clock_khz = 10501000, .bus_bits = 384,
      .l2_mib = 72, .threads_per_multiprocessor = 1536, .shared_kib_per_multiprocessor = 100,
