@@ -199,3 +199,17 @@ def test_several_masks_and_a_graph_for_each_layer_cost_one_wait():
     assert not cudasim.faults(cudasim.counts())
     step(model, False)
     assert cudasim.counts()["syncs"] == 1
+
+
+@pytest.mark.simulator
+def test_a_step_that_fits_only_with_the_room_for_gaps_gets_that_room():
+    with cudasim.card_memory(3 * GiB), cudasim.skipping_values(1 << 16):
+        model, x = tightfit.fit(with_loss().cuda(), compile=False), rows().cuda()
+        model(x)["loss"].backward()
+        usual = tightfit.plan_of(model).budget
+        ballast = torch.empty(usual - torch.cuda.memory_allocated(), dtype=torch.uint8, device="cuda")
+        model(x)["loss"].backward()
+        assert usual < tightfit.plan_of(model).peak <= tightfit.plan_of(model).budget
+        del ballast
+        model(x)["loss"].backward()
+        assert tightfit.plan_of(model).budget == usual

@@ -5,7 +5,7 @@ device's kernels, allocator and speed, which a subclass supplies; on any other d
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,6 +25,19 @@ class Margin:
     def bytes_for(self, weight_bytes: int) -> int:
         """It does not depend on the budget, so a floor that one step reports serves as another's budget."""
         return self.fixed_bytes + self.creep_bytes + int(self.weight_share * weight_bytes)
+
+
+class Capacity(NamedTuple):
+    """How many bytes this process's tensors can take."""
+
+    safe: int  # without running out
+    comfortable: int  # without the allocator ever stalling to give its cached blocks back
+
+    def lesser(self, other: "Capacity") -> "Capacity":
+        return Capacity(*map(min, self, other))
+
+    def greater(self, other: "Capacity") -> "Capacity":
+        return Capacity(*map(max, self, other))
 
 
 class Backend:
@@ -64,8 +77,8 @@ class Backend:
     def total_bytes(self) -> int:
         return torch.accelerator.get_memory_info(self.device)[1]
 
-    def capacity_bytes(self, in_use_bytes: int) -> int:
-        """The most that this process's tensors can safely take, given that they take `in_use_bytes` now."""
+    def capacity(self, in_use_bytes: int) -> Capacity:
+        """As of now, when this process's tensors take `in_use_bytes`."""
         raise NotImplementedError
 
     def make_room_for(self, budget_bytes: int | None) -> None:

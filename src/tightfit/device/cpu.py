@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tightfit.device import host
-from tightfit.device.backend import Backend
+from tightfit.device.backend import Backend, Capacity
 from tightfit.device.rates import Rates
 
 _HEADROOM = 0.08  # of what is free, left for malloc and for other programs
@@ -39,8 +39,9 @@ class Cpu(Backend):
     def total_bytes(self) -> int:
         return host.total_bytes()
 
-    def capacity_bytes(self, in_use_bytes: int) -> int:
-        return in_use_bytes + int(host.available_bytes() * (1 - _HEADROOM))
+    def capacity(self, in_use_bytes: int) -> Capacity:
+        nbytes = in_use_bytes + int(host.available_bytes() * (1 - _HEADROOM))
+        return Capacity(nbytes, nbytes)
 
     def allocated_bytes(self) -> None:
         return None

@@ -14,7 +14,7 @@ from torch import Tensor
 from tightfit import _torch
 from tightfit._torch import allocator
 from tightfit.device import host
-from tightfit.device.backend import Backend, Margin
+from tightfit.device.backend import Backend, Capacity, Margin
 from tightfit.device.rates import Rates
 from tightfit.device.sizes import format_size
 
@@ -22,8 +22,9 @@ _EXPANDABLE = "expandable_segments"
 # Kernels are loaded at their first use, and NCCL takes its buffers late, all outside torch's allocator.
 _CONTEXT_GROWTH_BYTES = 320 << 20
 _MOST_CONTEXT_SHARE = 0.05
-# The share of the allocator's memory that is left for gaps between tensors.
-_EXPANDABLE_GAPS, _FIXED_GAPS = 0.05, 0.15
+# The shares of the allocator's memory that are left for gaps between tensors, as `Capacity` orders them.
+# When it runs short, it can take the pages out of an expandable segment's gaps, but not out of a fixed one's.
+_EXPANDABLE_GAPS, _FIXED_GAPS = (0.02, 0.105), (0.1, 0.2)
 _ROOMY_SHARE = 0.6  # a budget under this share of the device leaves room for any gaps
 
 # What one multiprocessor does in a cycle, by compute capability: single precision, and half on tensor cores.
@@ -58,9 +59,10 @@ class Cuda(Backend):
         cap = int(torch.cuda.get_per_process_memory_fraction(self.device) * total)
         return min(cap, torch.accelerator.memory_reserved(self.device) + max(0, free - growth))
 
-    def capacity_bytes(self, in_use_bytes: int) -> int:
+    def capacity(self, in_use_bytes: int) -> Capacity:
         gaps = _EXPANDABLE_GAPS if allocator.settings().expandable else _FIXED_GAPS
-        return int(self._reachable_bytes() * (1 - gaps))
+        reachable = self._reachable_bytes()
+        return Capacity(*(int(reachable * (1 - share)) for share in gaps))
 
     def make_room_for(self, budget_bytes: int | None) -> None:
         """Switch to expandable segments, which leave far smaller gaps, unless the user has chosen."""

@@ -60,7 +60,7 @@ def _twin(tensor: Tensor, device: torch.device, mode: _torch.FakeTensorMode) -> 
 class _GivenLimit(DeviceLimit):
     """It takes the budget as given, and stands in for what a real step would measure."""
 
-    def budget_bytes(self, budget: Budget, in_use_bytes: int) -> int:
+    def budget_bytes(self, budget: Budget, in_use_bytes: int, pressed: bool = False) -> int:
         assert budget.nbytes is not None
         return budget.nbytes
 

@@ -25,6 +25,8 @@ from tightfit.checkpoint.manifest import MANIFEST
 from tightfit.checkpoint.policies import Policy
 from tightfit.checkpoint.saving import save
 from tightfit.checkpoint.team import everyone
+from tightfit.device import draws
+from tightfit.device.backends import HOST
 from tightfit.integrations.sharding import Sharding
 from tightfit.zero.optimizer import ShardedOptimizer
 
@@ -307,15 +309,11 @@ def _what_training_changes(model: nn.Module, trained: set[str]) -> nn.Module | d
 
 
 def _random_state(device: torch.device) -> dict[str, Any]:
-    state = {"python": random.getstate(), "numpy": np.random.get_state(), "cpu": torch.get_rng_state()}
-    if device.type != "cpu":
-        state[device.type] = torch.get_device_module(device).get_rng_state(device)
-    return state
+    own = {each.type: state for each, state in draws.random_state(device).items()}
+    return {"python": random.getstate(), "numpy": np.random.get_state(), **own}
 
 
 def _set_random_state(state: dict[str, Any], device: torch.device) -> None:
     random.setstate(state["python"])
     np.random.set_state(state["numpy"])
-    torch.set_rng_state(state["cpu"])
-    if device.type != "cpu" and device.type in state:
-        torch.get_device_module(device).set_rng_state(state[device.type], device)
+    draws.set_random_state({each: state[each.type] for each in (HOST, device) if each.type in state})

@@ -31,7 +31,7 @@ class Governor:
         self._manual = self._fitted.options.manual
         self._spilling = self._fitted.had_to_spill or self._fitted.options.budget.least
         self._unspilled_bytes = 0  # what was left after the last spill
-        self._reconsidered = False  # the device's limit
+        self._pressed = False  # it takes all that the device can give, having no plan that fits in less
         self.ran_short = False  # the allocator did, so the rest of the step is as lean as it can be
 
     def lose_plan(self) -> None:
@@ -61,7 +61,7 @@ class Governor:
         return storage in (self._room or self._measure()).wrapping.covered
 
     def _measure(self) -> Room:
-        self._room = survey(self._scope)
+        self._room = survey(self._scope, self._pressed)
         if self._first_resident_bytes is None:
             self._first_resident_bytes = self._room.residents.total
         return self._room
@@ -77,9 +77,9 @@ class Governor:
         return self._evict_a_recording(sparing=None) or self._reconsider()
 
     def _reconsider(self) -> bool:
-        if self._reconsidered or self._room is None:
+        if self._pressed or self._room is None:
             return False
-        self._reconsidered, before = True, self._room.budget
+        self._pressed, before = True, self._room.budget
         self._fitted.limit(self._scope.ledger.device).reconsider()
         return self._measure().budget > before
 
@@ -319,7 +319,7 @@ class Governor:
         record, room = self._scope.notes.record(self._scope.runs(), caller_holds=True), self._measure()
         gradients = list(room.gradients(record.leaves, detained=False))
         verdict = self._judge(record, room, gradients)
-        if verdict is None and not self._scope.spill():
+        if verdict is None and not (self._scope.spill() or self._reconsider()):
             raise self._refusal(record, room, gradients, partial=False)
         return verdict or self.foresee()
 

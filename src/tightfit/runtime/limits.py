@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from tightfit.device import host, tiers
-from tightfit.device.backend import Backend
+from tightfit.device.backend import Backend, Capacity
 from tightfit.device.sizes import format_size
 from tightfit.runtime.errors import BudgetError
 from tightfit.runtime.room import Budget
@@ -25,7 +25,7 @@ class DeviceLimit:
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
-        self._capacity_bytes: int | None = None
+        self._capacity: Capacity | None = None
         self._may_rise = False
         self._shortages = 0
         self._first_unseen_bytes: int | None = None
@@ -35,37 +35,38 @@ class DeviceLimit:
     def _total_bytes(self) -> int:
         return self.backend.total_bytes()
 
-    def budget_bytes(self, budget: Budget, in_use_bytes: int) -> int:
+    def budget_bytes(self, budget: Budget, in_use_bytes: int, pressed: bool = False) -> int:
+        """A step is `pressed` if it would otherwise be refused."""
         asked = budget.nbytes if budget.share is None else int(budget.share * self._total_bytes)
         if asked is not None and self.backend.is_host:  # swap may well hold more than is free
             return asked
-        if self._capacity_bytes is None:
+        if self._capacity is None:
             self.backend.make_room_for(asked)
-            self._capacity_bytes = self.backend.capacity_bytes(in_use_bytes)
-            self._shortages = self.backend.shortages()
-            _warn_if_above(asked, self._capacity_bytes, "budget", str(self.backend.device))
+            self._capacity, self._shortages = self.backend.capacity(in_use_bytes), self.backend.shortages()
+            _warn_if_above(asked, self._capacity.safe, "budget", str(self.backend.device))
         elif self._may_rise:
-            self._capacity_bytes = max(self._capacity_bytes, self.backend.capacity_bytes(in_use_bytes))
+            self._capacity = self._capacity.greater(self.backend.capacity(in_use_bytes))
         self._may_rise = False
-        return self._capacity_bytes if asked is None else min(asked, self._capacity_bytes)
+        if asked is not None:
+            return min(asked, self._capacity.safe)
+        return self._capacity.safe if pressed else self._capacity.comfortable
 
     def lower(self, budget_bytes: int) -> int:
         """The allocator ran out under this budget. Returns the new limit."""
-        measured = self.backend.capacity_bytes(0)
-        self._capacity_bytes = min(measured, int(budget_bytes * (1 - _CUT)))
+        cut = int(budget_bytes * (1 - _CUT))
+        self._capacity = self.backend.capacity(0).lesser(Capacity(cut, cut))
         self._shortages = self.backend.shortages()
         warnings.warn(
             f"fit: {self.backend.device} ran out of memory under a budget of {format_size(budget_bytes)}, "
-            f"so steps are now planned for {format_size(self._capacity_bytes)}",
+            f"so steps are now planned for at most {format_size(self._capacity.safe)}",
             stacklevel=1,
         )
-        return self._capacity_bytes
+        return self._capacity.safe
 
     def notice_shortages(self) -> None:
         """The allocator may have run out in code that is not ours, as when another program has started."""
-        if self._capacity_bytes is not None and (count := self.backend.shortages()) != self._shortages:
-            self._capacity_bytes = min(self._capacity_bytes, self.backend.capacity_bytes(0))
-            self._shortages = count
+        if self._capacity is not None and (count := self.backend.shortages()) != self._shortages:
+            self._capacity, self._shortages = self._capacity.lesser(self.backend.capacity(0)), count
 
     def reconsider(self) -> None:
         """Before a refusal: what took the device's memory may have gone."""

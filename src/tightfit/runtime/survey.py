@@ -27,7 +27,7 @@ def pool_bytes(ledger: Ledger) -> int:
     return sum(recording.nbytes for recording in _recordings(ledger))
 
 
-def survey(scope: "Scope") -> Room:
+def survey(scope: "Scope", pressed: bool) -> Room:
     ledger, device, rivals = scope.ledger, scope.ledger.device, scope.rivals()
     in_flight = {scope.fitted, *(rival.fitted for rival in rivals if rival.pending)}
     weights = {id(weight): weight for fitted in in_flight for weight in fitted.all_weights()}
@@ -53,7 +53,9 @@ def survey(scope: "Scope") -> Room:
         # FSDP2's reserve is not in use at every moment, and must last even so.
         unseen = max(0, in_use - counted) if wrapping.covered else in_use - counted
         residents = replace(residents, other=residents.other + unseen)
-    budget = min(fitted.limit(device).budget_bytes(fitted.options.budget, in_use) for fitted in in_flight)
+    budget = min(
+        fitted.limit(device).budget_bytes(fitted.options.budget, in_use, pressed) for fitted in in_flight
+    )
     limit, host_bytes = scope.fitted.limit(device), None
     if scope.tier is not None and scope.tier.in_host_memory:
         staged = Staged(*map(sum, zip(*(each.host_bytes for each, _ in residents.sharded), strict=True)))
