@@ -112,7 +112,7 @@ def test_an_output_without_a_gradient_is_learnt():
 
 def test_pools_count_against_the_budget_and_give_way():
     def step(count):
-        """Returns the allocator's peak, with the idle part of the graphs' pools, which nothing else can use."""
+        """Returns the allocator's peak, with the idle part of the graphs' pools."""
         torch.cuda.reset_peak_memory_stats()
         model.zero_grad()
         model(torch.ones(count << 10, 16, device="cuda")).backward()

@@ -1,6 +1,7 @@
 """Batches whose sizes change."""
 
 import copy
+import math
 import random
 
 import models
@@ -91,3 +92,41 @@ def test_plan_for_changes_nothing_and_foresees_the_step():
         assert 0.95 * plan.peak <= tightfit.plan_of(model).peak <= plan.peak
     with pytest.raises(tightfit.BudgetError):
         tightfit.plan_for(model, models.random(8, 3, 16, 16))
+
+
+ARITHMETIC = {
+    "ratio": lambda n: n / 1000,
+    "inverse": lambda n: 7 / n + n**-2,
+    "clamped": lambda n: min(1.0, n / 300) + max(0.5, n / 500),
+    "rounded": lambda n: math.ceil(n / 32) + math.floor(n / 7) + int(n / 3) + round(n / 9) + round(n / 7, 2),
+    "roots": lambda n: math.sqrt(n) + n**0.5 + math.log2(n) + 0.99**n,
+    "waves": lambda n: sum(
+        f(n / 900) for f in (math.cos, math.sin, math.tan, math.tanh, math.asin, math.cosh)
+    ),
+    "whole": lambda n: n % 7 + -n // 3 + (n & 5) + (n | 2) + (n >> 1) + abs(290 - n) + float(n),
+}
+
+
+@pytest.mark.parametrize("form", ARITHMETIC.values(), ids=ARITHMETIC)
+def test_arithmetic_on_a_size_that_changes_has_pythons_value(form):
+    net = models.Net(lambda net, x: (net.through(x) * form(len(x))).square().mean() / form(len(x)), depth=2)
+    model, twin = twins(net, "min")
+    for count in (512, 300, 77, 301):
+        both(model, twin, lambda each, count=count: each(models.rows(count)).backward())
+    assert tightfit.stats_of(model).captures <= 3 and not tightfit.stats_of(model).eager_regions
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("compile", [False, True])
+def test_single_precision_attention_on_a_gpu_takes_changing_lengths(compile):
+    """Its kernel pads a result to a multiple of 32, which is a ceiling of a ratio."""
+
+    def attend(net, x):
+        heads = net.layers[0](x)
+        return torch.nn.functional.scaled_dot_product_attention(heads, heads, heads, is_causal=True).sum()
+
+    model, twin = twins(models.Net(attend, depth=1).cuda(), "min", compile=compile)
+    for length in (64, 37, 70):
+        x = models.random(2, 3, length, 16).cuda()
+        both(model, twin, lambda each, x=x: each(x).backward(), tolerance=2e-3)
+    assert not tightfit.stats_of(model).eager_regions

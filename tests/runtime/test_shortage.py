@@ -32,7 +32,9 @@ def failing(monkeypatch):
     state = {"count": 0, "numbers": ()}
 
     def patch(name):
-        def run(*args, plain=getattr(Traced, name)):
+        plain = getattr(Traced, name)
+
+        def run(*args):
             result = plain(*args)
             state["count"] += 1
             if state["count"] in state["numbers"]:

@@ -34,7 +34,11 @@ def compile_graph(module: torch.fx.GraphModule, examples: Sequence[Any], mode: F
     results: Any = output.args[0]
     output.meta["user_visible_output_idxs"] = [i for i, node in enumerate(results) if node is not None]
     module.graph.eliminate_dead_code()
-    with config.patch(_SETTINGS), tracing(TracingContext(mode)), V.set_fake_mode(mode):
+    settings = dict(_SETTINGS)
+    if any(isinstance(size, torch.SymInt) for size in examples):
+        # Its thresholds on sizes would have each graph compiled three times as lengths change.
+        settings["triton.mix_order_reduction"] = False
+    with config.patch(settings), tracing(TracingContext(mode)), V.set_fake_mode(mode):
         return compile_fx.compile_fx_inner(module, examples, is_inference=True, layout_opt=False)
 
 

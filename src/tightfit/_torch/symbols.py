@@ -1,10 +1,55 @@
 """Symbolic sizes: making them, evaluating them, and what tracing has assumed about them."""
 
 import functools
+import math
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
+from torch import fx
 from torch._subclasses.fake_tensor import FakeTensorMode
+
+_OPERATORS = "add sub mul neg abs pow mod floordiv truediv eq ne lt le gt ge and_ or_"
+_MATH = "sqrt log2 cos cosh sin sinh tan tanh asin acos atan"
+# By the names that torch's interpreter of expressions asks for. Each takes plain and symbolic numbers.
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **{name: getattr(operator, name) for name in _OPERATORS.split()},
+    **{name: getattr(torch, f"_sym_{name}") for name in _MATH.split()},
+    "int_truediv": operator.truediv,
+    "python_mod": operator.mod,
+    "pow_by_natural": operator.pow,
+    "bitwise_and": operator.and_,
+    "bitwise_or": operator.or_,
+    "bitwise_xor": operator.xor,
+    "not_": torch.sym_not,
+    "where": torch.sym_ite,
+    "minimum": torch.sym_min,
+    "maximum": torch.sym_max,
+    "round_decimal": round,
+    "round_to_int": round,
+    "floor_to_int": math.floor,
+    "ceil_to_int": math.ceil,
+    "trunc_to_int": math.trunc,
+    "to_dtype": torch.sym_float,
+}
+
+
+def _apply(function: Callable[..., Any], *args: Any) -> Any:
+    args = tuple(arg for arg in args if not isinstance(arg, torch.dtype))  # the function implies it
+    proxy = next((arg for arg in args if isinstance(arg, fx.Proxy)), None)
+    return (
+        function(*args) if proxy is None else proxy.tracer.create_proxy("call_function", function, args, {})
+    )
+
+
+@functools.cache
+def _python_arithmetic() -> type:
+    """torch's own gives SymPy's numbers for several functions, and lacks others."""
+    from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+    handlers = {name: staticmethod(functools.partial(_apply, each)) for name, each in _FUNCTIONS.items()}
+    return type("Arithmetic", (PythonReferenceAnalysis,), handlers)
 
 
 def evaluate(expression: Any, values: Mapping[Any, Any]) -> Any:
@@ -14,9 +59,8 @@ def evaluate(expression: Any, values: Mapping[Any, Any]) -> Any:
     if expression in values:
         return values[expression]
     from torch.utils._sympy.interp import sympy_interp
-    from torch.utils._sympy.reference import PythonReferenceAnalysis
 
-    return sympy_interp(PythonReferenceAnalysis, dict(values), expression)
+    return sympy_interp(_python_arithmetic(), dict(values), expression)
 
 
 @functools.lru_cache(maxsize=8192)

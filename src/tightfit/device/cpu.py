@@ -52,5 +52,8 @@ class Cpu(Backend):
     def shortages(self) -> int:
         return 0
 
+    def empty_cache(self) -> None:
+        """torch keeps none here."""
+
     def host_buffer(self, nbytes: int) -> Tensor:
         return host.buffer_on(host.Pages(nbytes))

@@ -213,6 +213,9 @@ class Governor:
         if recount or is_first:
             self._measure()
         if is_first and not scope.trial:
+            residents = (self._room or self._measure()).residents
+            limit = self._fitted.limit(scope.ledger.device)
+            limit.notice_state(residents.optimizer_state - residents.foreseen)
             self._expect(bound)
         first = notes.calls - len(bound.sites)
         if self._expected is not None and self._is_expected(notes.entries):

@@ -29,7 +29,7 @@ class DeviceLimit:
         self._may_rise = False
         self._shortages = 0
         self._first_unseen_bytes: int | None = None
-        self._learnt_bytes = 0
+        self._learnt_bytes = self._state_bytes = 0
 
     @cached_property
     def _total_bytes(self) -> int:
@@ -67,6 +67,14 @@ class DeviceLimit:
         """The allocator may have run out in code that is not ours, as when another program has started."""
         if self._capacity is not None and (count := self.backend.shortages()) != self._shortages:
             self._capacity, self._shortages = self._capacity.lesser(self.backend.capacity(0)), count
+
+    def notice_state(self, state_bytes: int) -> None:
+        """New optimizer state lies between that step's gradients, which leave holes too small for
+        activations. Their pages are given back once, or they would stay reserved for ever.
+        """
+        if state_bytes > self._state_bytes:
+            self._state_bytes = state_bytes
+            self.backend.empty_cache()
 
     def reconsider(self) -> None:
         """Before a refusal: what took the device's memory may have gone."""
