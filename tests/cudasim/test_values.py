@@ -81,6 +81,13 @@ def test_attentions_backward_drops_what_its_forward_dropped(dtype):
     torch.testing.assert_close(value.grad, weights.mT)
 
 
+def test_softmax_keeps_the_many_small_terms_of_a_vocabulary():
+    logits = torch.full((2, 50_000), -17.0).index_fill_(1, torch.tensor([0]), 0)
+    for function in (torch.softmax, torch.log_softmax):
+        exact = function(logits.double(), 1).float()
+        torch.testing.assert_close(function(logits.cuda(), 1).cpu(), exact, rtol=2e-6, atol=2e-6)
+
+
 def test_draws_follow_the_devices_generator_alone():
     torch.manual_seed(0)
     on_host, on_card = torch.get_rng_state(), torch.cuda.get_rng_state()

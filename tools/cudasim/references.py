@@ -56,8 +56,15 @@ def _product(op: OpOverload, *args: Any, **scales: Any) -> Tensor:
     return op(*(factor for factor in args if isinstance(factor, Tensor)), **scales)  # without `out_dtype`
 
 
-def _softmax(op: OpOverload, x: Tensor, dim: int, half_to_float: bool) -> Tensor:
-    return op(x, dim, False)
+def _softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
+    """The CPU's own kernel adds a row up in order, which over a vocabulary loses digits that a GPU keeps."""
+    powers = (x - x.amax(dim, keepdim=True)).exp_()
+    return powers.div_(powers.sum(dim, keepdim=True))
+
+
+def _log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
+    shifted = x - x.amax(dim, keepdim=True)
+    return shifted.sub_(shifted.exp().sum(dim, keepdim=True).log())
 
 
 def _softmax_backward(op: OpOverload, gradient: Tensor, y: Tensor, dim: int, input_dtype: Any) -> Tensor:
@@ -109,8 +116,8 @@ def define_all() -> None:
     define(aten.addmm_.default, aten.addmm.default)
     for norm in (aten.native_layer_norm, aten.native_layer_norm_backward, aten.native_batch_norm_backward):
         define(norm.default, norm.default)
-    for op in (aten._softmax.default, aten._log_softmax.default):
-        define(op, functools.partial(_softmax, op))
+    define(aten._softmax.default, _softmax)
+    define(aten._log_softmax.default, _log_softmax)
     for op in (aten._softmax_backward_data.default, aten._log_softmax_backward_data.default):
         define(op, functools.partial(_softmax_backward, op))
     define(aten._fused_rms_norm.default, _rms_norm)

@@ -125,7 +125,9 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* how, CUfunction kernel, void** a
 
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* found, const void*) {
   *found = {};
-  found->ptxVersion = found->binaryVersion = 10 * card().major + card().minor;
+  // torch ships no code for 8.9, whose cards run that of 8.6. CUB checks for a version that it knows.
+  int version = 10 * card().major + card().minor;
+  found->ptxVersion = found->binaryVersion = version == 89 ? 86 : version;
   found->maxThreadsPerBlock = 1024;
   found->numRegs = 32;
   found->maxDynamicSharedSizeBytes = (card().shared_kib_per_multiprocessor - 1) << 10;
