@@ -22,7 +22,7 @@ def softmax():
 
     @triton.jit
     def normalised(row):
-        row = tl.exp(row - tl.max(row, axis=0))
+        row = tl.exp(row - tl.cast(tl.max(row, axis=0), tl.float32))
         return row / tl.sum(row)
 
     @triton.jit
@@ -31,7 +31,7 @@ def softmax():
         columns = tl.arange(0, BLOCK)
         row = tl.load(source + columns, mask=columns < width, other=-float("inf")).to(tl.float32)
         places = target + tl.program_id(0) * width + columns
-        tl.store(places, normalised(row).to(target.dtype.element_ty), mask=columns < width)
+        tl.store(places, normalised(row).cast(target.dtype.element_ty), mask=columns < width)
 
     def launch(x, extra_rows=0):
         y = torch.empty_like(x)

@@ -72,9 +72,15 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         self.generic_visit(node)
-        if isinstance(node.func, ast.Attribute) and node.func.attr == "to":
+        if isinstance(node.func, ast.Attribute) and node.func.attr in ("to", "cast"):
             return _call("_cast", node.func.value, *node.args, keywords=node.keywords)
         return node
+
+
+def _cast(owner: Any, *args: Any, **kwargs: Any) -> Any:
+    """Serves `x.to(dtype)`, `x.cast(dtype)` and `tl.cast(x, dtype)`."""
+    given = args if isinstance(owner, _Module) else (owner, *args)
+    return language.named("cast")(*given, **kwargs)
 
 
 def _not(value: Any) -> Any:
@@ -85,7 +91,7 @@ class _Globals(dict[str, Any]):
     """Translates each global when it is first used, so that one in a branch never taken cannot fail."""
 
     def __init__(self, original: dict[str, Any]) -> None:
-        super().__init__(_not=_not, _cast=language.named("cast"), range=language.named("range"))
+        super().__init__(_not=_not, _cast=_cast, range=language.named("range"))
         self._original = original
 
     def __missing__(self, name: str) -> Any:
