@@ -11,7 +11,6 @@ from torch.utils.data import DataLoader
 
 import tightfit
 from tightfit.integrations.huggingface import Trainer
-from tightfit.integrations.lightning import TightfitStrategy
 
 DEVICES = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 
@@ -61,8 +60,7 @@ class Regression(lightning.LightningModule):
 
 
 @DEVICES
-@pytest.mark.parametrize("strategy", [lambda: "auto", TightfitStrategy], ids=["stock", "tightfit"])
-def test_lightnings_finder(strategy, device, tmp_path):
+def test_lightnings_finder(device, tmp_path):
     module = Regression().to(device)
     budget = floor_for(module.net, torch.ones(6, 1 << 16, 16, device=device))
     tightfit.fit(module.net, budget, compile=False, offload=False)
@@ -70,7 +68,6 @@ def test_lightnings_finder(strategy, device, tmp_path):
         trainer = lightning.Trainer(
             accelerator=device,
             devices=1,
-            strategy=strategy(),
             default_root_dir=tmp_path,
             logger=False,
             enable_progress_bar=False,

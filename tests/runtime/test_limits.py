@@ -193,7 +193,7 @@ def test_several_masks_and_a_graph_for_each_layer_cost_one_wait():
         model(x, masks, change).backward()
 
     net = Net(forward, depth=0, blocks=nn.ModuleList(Layer(16, 16) for _ in range(4))).cuda()
-    (model, twin), x = twins(net, "4GiB", compile=False), models.random(2, 2, 16, 16).cuda()
+    (model, twin), x = twins(net, "4GiB", compile=False), models.random(2, 2, 16, 16).cuda().requires_grad_()
     for change in (True, False, False):
         both(model, twin, lambda each, change=change: step(each, change))
     assert not cudasim.faults(cudasim.counts())

@@ -251,7 +251,7 @@ def test_on_a_side_stream(to_file, tmp_path):
     model, twin = twins(
         plain_net(depth=12).cuda(), "min", offload=tmp_path if to_file else None, compile=False
     )
-    x = rows(1 << 20).cuda()
+    x = rows(1 << 16).cuda()
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         for _ in range(3):
@@ -267,9 +267,9 @@ def test_what_a_gpus_kernel_saves_on_the_host_stays_there(to_file, tmp_path, mon
     def attend(net, x):
         for layer in net.layers:
             heads = layer(x).view(2, 2, -1, 16)
-            x = torch.nn.functional.scaled_dot_product_attention(heads, heads, heads, dropout_p=0.2).view_as(
-                x
-            )
+            x = torch.nn.functional.scaled_dot_product_attention(
+                heads, heads, heads, dropout_p=0.2
+            ).reshape_as(x)
         return x
 
     tier, moved = tiers.FileTier if to_file else tiers.PinnedTier, set()

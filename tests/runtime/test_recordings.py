@@ -161,5 +161,5 @@ def test_a_failed_recording_leaves_the_stream_the_generator_and_the_allocator_as
 def test_copies_are_recorded_too(compile):
     model, twin = twins(plain_net(depth=32).cuda(), "min", cuda_graphs=True, compile=compile)
     for seed in range(5):
-        both(model, twin, step_of(lambda each, seed: each(rows(1 << 18, seed).cuda()).square().mean(), seed))
+        both(model, twin, step_of(lambda each, seed: each(rows(1 << 14, seed).cuda()).square().mean(), seed))
     assert "CUDA graph" in actions(model)

@@ -61,7 +61,9 @@ class Governor:
         return storage in (self._room or self._measure()).wrapping.covered
 
     def _measure(self) -> Room:
-        self._room = survey(self._scope, self._pressed)
+        room = survey(self._scope, self._pressed)
+        # A limit that a shortage has lowered is for later steps. This one may as well try to finish.
+        self._room = replace(room, budget=self._room.budget) if self.ran_short and self._room else room
         if self._first_resident_bytes is None:
             self._first_resident_bytes = self._room.residents.total
         return self._room
@@ -84,8 +86,8 @@ class Governor:
         return self._measure().budget > before
 
     def after_shortage(self) -> None:
-        self.ran_short = True
         self._fitted.limit(self._scope.ledger.device).lower((self._room or self._measure()).budget)
+        self.ran_short = True
         for rival in self._scope.rivals():
             rival.evict()
         while self._evict_a_recording(sparing=None):
