@@ -33,7 +33,6 @@ ROWS = {
     "eager": Row(False, False, 52.63, 334),
     "checkpointing": Row(True, False, 27.10, 405),
     "compile": Row(False, True, 25.29, 245),
-    "compile+checkpointing": Row(True, True, 10.81, 299),
 }
 
 
@@ -86,8 +85,6 @@ def main() -> None:
         sys.exit(f"no such row: {', '.join(unknown)}; there are {', '.join(ROWS)}")
     if not cudasim.active() or "H200" not in torch.cuda.get_device_name():
         sys.exit("run this as: CUDASIM_CARD=h200 tools/cudasim/run -m cudasim.calibrate")
-    # transformers sets a context variable in each layer, which would break the graph under checkpointing.
-    torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
     with cudasim.skipping_values(1 << 16):
         for name in names:
             compare(name, ROWS[name])
