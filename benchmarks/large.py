@@ -13,10 +13,11 @@ import measure
 import torch
 import workloads
 from measure import DEVICE
+from tqdm import tqdm
 
 import cudasim  # isort: skip (measure puts tools/ on the path)
 import tightfit
-from tightfit.device.sizes import format_size, parse_size
+from tightfit.device.sizes import format_size
 
 GiB = 1 << 30
 EIGHT_BILLION = {
@@ -38,8 +39,8 @@ def defaults(options):
     optimizer = tightfit.shard(torch.optim.AdamW(model.parameters()), model)
     batch, longest = (4 if options.lora else 8), 4096
     lengths = workloads.long_tailed(options.steps, longest)[::-1]  # so that the longest is not the first
-    peaks, budgets, retries, offloaded = [], [], [], []
-    for length in lengths:
+    peaks, reserved, budgets, retries, offloaded = [], [], [], [], []
+    for length in tqdm(lengths, leave=False):
         tokens = workloads.tokens(model, batch, length)
         torch.cuda.reset_peak_memory_stats()
         model(**tokens).loss.backward()
@@ -47,19 +48,10 @@ def defaults(options):
         optimizer.zero_grad()
         plan = tightfit.plan_of(model)
         peaks.append(torch.cuda.max_memory_allocated())
+        reserved.append(torch.cuda.max_memory_reserved())
         budgets.append(plan.budget)
         retries.append(torch.cuda.memory_stats()["num_alloc_retries"])
         offloaded.append(sum(segment.offloaded_bytes for segment in plan.segments))
-        print(
-            len(peaks),
-            length,
-            peaks[-1] / GiB,
-            plan.peak / GiB,
-            torch.cuda.max_memory_reserved() / GiB,
-            retries[-1],
-            offloaded[-1] / GiB,
-            file=sys.stderr,
-        )  # DEBUG
     card = torch.cuda.mem_get_info()[1]
     used = min(peak for peak, length in zip(peaks, lengths, strict=True) if length == longest)
     print(
@@ -67,13 +59,11 @@ def defaults(options):
     )
     print(f"budget {format_size(budgets[0])} at the first step, {format_size(budgets[-1])} at the last")
     print(f"at the longest length at least {format_size(used)} allocated, {used / card:.1%} of the card")
-    print(f"most allocated {format_size(max(peaks))}, reserved {format_size(torch.cuda.memory_reserved())}")
+    print(f"most allocated {format_size(max(peaks))}, reserved {format_size(max(reserved))}")
     print(f"allocator retries: {retries[2]} in the first 3 steps, {retries[-1] - retries[2]} after")
     pinned = cudasim.peak_pinned_bytes() if cudasim.active() else max(offloaded)
     print(f"most {'pinned' if cudasim.active() else 'offloaded'}: {format_size(pinned)}")
     host_budget = tightfit.plan_of(model)._outlook.planner.chain.host_bytes
-    if options.host_budget:
-        host_budget = parse_size(options.host_budget, "--host-budget")
     print(f"host_budget: {format_size(host_budget)}")
     fail_on(
         {
@@ -113,7 +103,6 @@ def stalls(options):
             f"{budget:10.2f}{peak:10.2f}{clock.elapsed * 1e3:14.0f}{plan.seconds * 1e3:14.0f}"
             f"{clock.idle_share:6.1%}{waits['syncs']:12}{offloaded:15.2f}"
         )
-        print(plan, file=sys.stderr)
         found[f"{budget} GiB was passed"] = peak > budget
         found[f"the device idled in {budget} GiB"] = clock.idle_share >= 0.05
         found[f"the host waited twice in {budget} GiB"] = waits["syncs"] > 1

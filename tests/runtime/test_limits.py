@@ -183,7 +183,7 @@ def test_several_masks_and_a_graph_for_each_layer_cost_one_wait():
     @torch.compiler.disable(recursive=False)
     def forward(net, x, masks, change):
         for block in net.blocks:
-            x = block(x, *masks)
+            x = block(x.contiguous(), *masks)
             if change:
                 masks[0].data.tril_()
         return x.square().mean()

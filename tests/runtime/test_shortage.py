@@ -103,10 +103,16 @@ def test_a_second_shortage_is_a_refusal_after_which_the_model_trains(first, fail
 
 @contextlib.contextmanager
 def leaving(nbytes):
-    """Another program takes all but this much of what is free."""
+    """Another program takes all but this much. Yields what counts the shortages from then on."""
     torch.cuda.empty_cache()
+    ballast, reserved = [], torch.cuda.memory_reserved()
+    while torch.cuda.memory_reserved() == reserved:  # fill the gaps that earlier tests have left
+        ballast.append(torch.empty(2 * MiB, dtype=torch.uint8, device="cuda"))
+    ballast.pop()
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_stats()["num_ooms"]
     with cudasim.occupying(torch.cuda.mem_get_info()[0] - nbytes):
-        yield
+        yield lambda: torch.cuda.memory_stats()["num_ooms"] - before
 
 
 def with_loss(depth):
@@ -128,25 +134,23 @@ def settled():
 @pytest.mark.simulator
 def test_when_another_program_takes_memory_the_step_goes_on_and_later_ones_do_not_run_out(settled):
     model, twin, x = settled
-    with leaving(300 * MiB):
+    with leaving(280 * MiB) as shortages:
         with pytest.warns(UserWarning, match="ran out of memory .* now planned for"):
             model(x).backward()
         assert_same_state(model, twin)
-        shortages = torch.cuda.memory_stats()["num_ooms"]
         model.zero_grad()
         model(x).backward()
-        assert torch.cuda.memory_stats()["num_ooms"] == shortages
+        assert shortages() == 1
     assert_same_state(model, twin)
 
 
 @pytest.mark.simulator
 def test_when_it_takes_memory_between_forward_and_backward(settled):
     model, twin, x = settled
-    shortages = torch.cuda.memory_stats()["num_ooms"]
     loss = model(x)
-    with leaving(0):
+    with leaving(0) as shortages:
         loss.backward()
-    assert torch.cuda.memory_stats()["num_ooms"] > shortages
+        assert shortages() == 1
     assert_same_state(model, twin)
 
 

@@ -24,7 +24,7 @@ _CONTEXT_GROWTH_BYTES = 320 << 20
 _MOST_CONTEXT_SHARE = 0.05
 # The shares of the allocator's memory that are left for gaps between tensors, as `Capacity` orders them.
 # When it runs short, it can take the pages out of an expandable segment's gaps, but not out of a fixed one's.
-_EXPANDABLE_GAPS, _FIXED_GAPS = (0.02, 0.105), (0.1, 0.2)
+_EXPANDABLE_GAPS, _FIXED_GAPS = (0.02, 0.09), (0.1, 0.2)
 _ROOMY_SHARE = 0.6  # a budget under this share of the device leaves room for any gaps
 
 # What one multiprocessor does in a cycle, by compute capability: single precision, and half on tensor cores.
