@@ -5,11 +5,9 @@ hidden buffers, so there a reduction is an all-to-all and a local sum, and a gat
 each owner. Half-precision gradients are summed in fp32 either way.
 """
 
-import atexit
 import os
-import time
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -18,6 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from tightfit.zero.channel import Channel, open_channel
 from tightfit.zero.internals import all_gather_single, reduce_scatter_single
 from tightfit.zero.partition import Bucket, Part, working_dtype
 
@@ -36,6 +35,7 @@ class Team:
     shards: dist.ProcessGroup | None = None
     replicas: dist.ProcessGroup | None = None
     native: bool = False  # the backend's own reduce-scatter and all-gather are the fast way
+    channel: Channel = field(default_factory=Channel)  # for all that the host must read
 
     @property
     def rank(self) -> int:
@@ -59,11 +59,6 @@ class Team:
         for group in self.groups:
             dist.all_reduce(tensor, dist.ReduceOp.MAX, group)
         return tensor
-
-    def any(self, flags: Iterable[object]) -> list[int]:
-        """Return, for each flag, whether it is true on any rank."""
-        tensor = torch.tensor([bool(flag) for flag in flags], dtype=torch.int32, device=self.device)
-        return self.maximum_(tensor).tolist()
 
     def sum_shards_(self, tensor: Tensor) -> Tensor:
         """Replace `tensor` by its sum over one copy of the state."""
@@ -96,19 +91,9 @@ def form_team(group: object, device: torch.device) -> Team:
     else:
         raise TypeError(f"shard: group must be a process group or a DeviceMesh, not a {type(group).__name__}")
     native = f"{device.type}:gloo" not in dist.get_backend_config(shards)
-    if not native:
-        atexit.unregister(_let_gloo_finish)  # once is enough for all teams
-        atexit.register(_let_gloo_finish)
     shards, replicas = (each if each and each.size() > 1 else None for each in (shards, replicas))
-    return Team(device, shards, replicas, native)
-
-
-def _let_gloo_finish() -> None:
-    """Gloo's threads free a collective's tensors just after it has returned, for which they need the GIL.
-    A thread that asks for it while Python shuts down aborts the process. They can be joined only by
-    dropping every reference to the group, which are not all ours.
-    """
-    time.sleep(0.25)
+    team = Team(device, shards, replicas, native)
+    return replace(team, channel=open_channel(team.groups, device))
 
 
 class Reduction:

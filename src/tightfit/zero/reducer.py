@@ -182,7 +182,7 @@ class Reducer:
         if self._ordered:
             ready = [current.queue[index] for index, _ in enumerate(itertools.takewhile(not_, waiting))]
         else:
-            anywhere = self._team.any(waiting) if current.queue else []
+            anywhere = self._team.channel.any(waiting) if current.queue else []
             ready = list(itertools.compress(current.queue, map(not_, anywhere)))
         for bundle in ready:
             current.queue.remove(bundle)

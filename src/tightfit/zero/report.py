@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from tightfit.zero.collectives import Team
@@ -48,19 +48,11 @@ class Report:
         """Wait for every rank's report, and return their maximum."""
         lists = [self.used, self.trainable, self.unreduced, self.sharded, self.ready_at]
         values = [self.in_backward, self.sparse, *(value for each in lists for value in each)]
-        merged = team.maximum_(torch.tensor(values, dtype=torch.int32, device=team.device)).cpu()
-        flags, *rest = (each.tolist() for each in merged.split([2, *map(len, lists)]))
-        return Report(*flags, *rest)
+        merged = iter(team.channel.maximum(values))
+        flags, *rest = (list(islice(merged, count)) for count in (2, *map(len, lists)))
+        return Report(*flags, *rest)  # type: ignore[arg-type]
 
     @staticmethod
     def announce(team: Team, params: int, bundles: int) -> list[Any]:
         """Start a report that says only `in_backward`. No answer can change that, so nobody waits for one."""
-        return [
-            dist.all_reduce(
-                torch.ones(2 + params + 4 * bundles, dtype=torch.int32, device=team.device),
-                dist.ReduceOp.MAX,
-                group,
-                async_op=True,
-            )
-            for group in team.groups
-        ]
+        return team.channel.post([1] * (2 + params + 4 * bundles))
