@@ -161,6 +161,17 @@ def test_under_torchrun_a_script_needs_no_set_up_or_tear_down(tmp_path):
     assert done.stdout.count("[[8.0, 4.0]]") == 2
 
 
+@pytest.mark.parametrize(("device", "bound"), [("cuda:3", torch.device("cuda:3")), ("cpu", None)])
+def test_a_group_that_shard_starts_is_bound_to_the_models_device(device, bound, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with (
+        mock.patch.object(dist, "init_process_group", side_effect=InterruptedError) as start,
+        pytest.raises(InterruptedError),
+    ):
+        collectives.form_team(None, torch.device(device))
+    assert start.call_args.kwargs["device_id"] == bound
+
+
 TIMEOUT_SECONDS = 3
 GLOO_ERRORS = "by peer|Broken pipe|Timed out|timeout"
 

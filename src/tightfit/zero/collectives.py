@@ -74,7 +74,9 @@ def form_team(group: object, device: torch.device) -> Team:
         if not dist.is_initialized():
             if int(os.environ.get("WORLD_SIZE", "1")) == 1:
                 return Team(device)
-            dist.init_process_group(dist.get_default_backend_for_device(device))
+            # Without `device_id`, a backend may take LOCAL_RANK for the device that the model is on.
+            bound = None if device.index is None else device
+            dist.init_process_group(dist.get_default_backend_for_device(device), device_id=bound)
         shards = dist.group.WORLD
     elif isinstance(group, dist.ProcessGroup):
         shards = group
