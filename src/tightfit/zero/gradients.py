@@ -17,7 +17,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from tightfit.zero.internals import is_tracing, keep_out_of_graphs
+from tightfit.zero.history import CLEARED, after_scaling
+from tightfit.zero.internals import is_tracing, keep_out_of_graphs, version_of
 from tightfit.zero.partition import Part, working_dtype
 
 aten = torch.ops.aten
@@ -28,8 +29,7 @@ _SCALING = {
     aten._foreach_mul_: Tensor.mul_,
     aten._foreach_div_: Tensor.div_,
 }
-# The attribute of a stage 1 `.grad` that marks it as averaged, and keeps the owner's unrounded parts.
-AVERAGED = "_tightfit_averaged"
+_AVERAGED = "_tightfit_averaged"
 
 
 class Keeper(Protocol):
@@ -49,6 +49,15 @@ class Holding:
     local: Tensor | None = None
     shards: dict[Part, Tensor] = field(default_factory=dict)
     used: bool = False  # this rank contributed since the gradient was last set to None
+    history: int = CLEARED
+
+
+@dataclass(frozen=True)
+class Averaged:
+    """The mark on a stage 1 `.grad` that is whole and averaged. Only the user's edits raise its version."""
+
+    exact: dict[Part, Tensor]  # this rank's parts before they were rounded, if they were
+    history: int
 
 
 class ShardedGradient(Tensor):
@@ -82,17 +91,39 @@ class ShardedGradient(Tensor):
         if operator is aten._amp_foreach_non_finite_check_and_unscale_ and len(keepers) == 1:
             return keepers.pop().unscale(targets, *rest)  # type: ignore[union-attr]
         if operator in _ZEROING or (operator in _SCALING and _is_scalar(rest[0]) and not kwargs):
-            change = _SCALING.get(operator, Tensor.zero_)
-            for keeper in keepers:
-                keeper.finish_backward()  # type: ignore[union-attr]
-            for tensor in (tensor for each in targets for tensor in tensors_in(each)):
-                change(tensor, *rest)  # type: ignore[operator]
+            for each in _finished(targets, keepers):
+                _change(each, _SCALING.get(operator), *rest)
             return target if isinstance(target, Tensor) else None
         raise RuntimeError(
             f"this gradient is sharded across ranks by tightfit.shard, so {operator} cannot use it. "
             "To clip, call optimizer.clip_grad_norm_(max_norm) or pass max_grad_norm to shard; to step, use "
             "the optimizer that shard returned; to have whole gradients after backward, pass stage=1"
         )
+
+
+def _finished(targets: list[Tensor], keepers: set[Any]) -> list[Tensor]:
+    """Finish a backward that failed, and return the gradients that then stand for `targets`."""
+    params = [each.holding.param() if isinstance(each, ShardedGradient) else None for each in targets]
+    current = [
+        param if param is not None and holding_of(param) is getattr(each, "holding", None) else None
+        for each, param in zip(targets, params, strict=True)
+    ]
+    for keeper in keepers:
+        keeper.finish_backward()
+    gradients = [each if param is None else param.grad for each, param in zip(targets, current, strict=True)]
+    return [gradient for gradient in gradients if gradient is not None]
+
+
+def _change(gradient: Tensor, scale: Callable[..., Tensor] | None, *value: Any) -> None:
+    """Scale `gradient` by `value`, or else zero it."""
+    for tensor in tensors_in(gradient):
+        (scale or Tensor.zero_)(tensor, *value)
+        # Below autograd, where this runs, no write counts by itself.
+        torch.autograd.graph.increment_version(tensor)
+    if isinstance(gradient, ShardedGradient):
+        holding = gradient.holding
+        divides = scale is Tensor.div_
+        holding.history = after_scaling(holding.history, value[0], divides) if scale else CLEARED
 
 
 class WideGradient(Tensor):
@@ -144,12 +175,32 @@ def holding_of(param: Tensor) -> Holding | None:
     return gradient.holding if isinstance(gradient, ShardedGradient) else None
 
 
+def averaged(gradient: Tensor | None) -> Averaged | None:
+    return getattr(gradient, _AVERAGED, None)
+
+
+def publish(param: Tensor, whole: Tensor, mark: Averaged) -> None:
+    """Make `whole` the averaged `.grad` of `param`. Writes through `whole` itself do not count as edits."""
+    assign(param, whole.data)
+    setattr(param.grad, _AVERAGED, mark)
+
+
+def history_of(param: Tensor) -> int:
+    record = holding_of(param) or averaged(param.grad)
+    return CLEARED if record is None else record.history
+
+
+def edits_of(param: Tensor) -> int:
+    """Return how often a whole, averaged gradient has been changed in place."""
+    return version_of(param.grad) if param.grad is not None and averaged(param.grad) else 0
+
+
 def unreduced(param: Tensor) -> Tensor | None:
     """Return the gradient that this rank has computed, or was assigned, and has not sent yet."""
     gradient = param.grad
     if isinstance(gradient, ShardedGradient):
         return gradient.holding.local
-    return None if hasattr(gradient, AVERAGED) else gradient
+    return None if averaged(gradient) else gradient
 
 
 def take_over(param: Tensor, parts: list[Part], keeper: Keeper) -> Holding:
@@ -159,8 +210,10 @@ def take_over(param: Tensor, parts: list[Part], keeper: Keeper) -> Holding:
         holding = Holding(
             weakref.ref(keeper), weakref.ref(param), unreduced(param), used=param.grad is not None
         )
-        if hasattr(param.grad, AVERAGED):
-            holding.shards = {part: read(part).detach().clone() for part in parts}
+        if mark := averaged(param.grad):
+            holding.shards = {part: read(part).clone() for part in parts}
+            # An edit between backwards is taken for zero_grad, which a rank may call any number of times.
+            holding.history = CLEARED if edits_of(param) else mark.history
         param.grad = ShardedGradient(param, holding)
     return holding
 
@@ -172,7 +225,8 @@ def tensors_in(gradient: Tensor | None) -> list[Tensor]:
     if isinstance(gradient, ShardedGradient):
         holding = gradient.holding
         return [*holding.shards.values(), *([] if holding.local is None else [holding.local])]
-    return [gradient, *getattr(gradient, AVERAGED, {}).values()]
+    mark = averaged(gradient)
+    return [gradient, *(mark.exact.values() if mark else ())]
 
 
 def read(part: Part) -> Tensor:
@@ -184,8 +238,8 @@ def read(part: Part) -> Tensor:
     elif gradient is None:
         found = None
     else:
-        rounded = part.of(gradient).contiguous()
-        exact = getattr(gradient, AVERAGED, {}).get(part)
+        rounded = part.of(gradient.data).contiguous()
+        exact = mark.exact.get(part) if (mark := averaged(gradient)) else None
         found = rounded.to(dtype) if exact is None else follow_(exact, rounded)
     return part.param.new_zeros(part.size, dtype=dtype) if found is None else found
 

@@ -43,6 +43,11 @@ def accumulator_of(param: Tensor) -> Node:
     return node
 
 
+def version_of(tensor: Tensor) -> int:
+    """Return how many in-place writes `tensor` and its views have had, apart from those through `.data`."""
+    return tensor._version
+
+
 def will_run(node: Node) -> bool:
     """Whether the running backward reaches `node`. It cannot see into reentrant checkpoints."""
     return torch._C._will_engine_execute_node(node)

@@ -29,9 +29,10 @@ from torch.utils.hooks import RemovableHandle
 from tightfit.zero import gradients
 from tightfit.zero.collectives import Team
 from tightfit.zero.gradients import Holding, ShardedGradient
+from tightfit.zero.history import refuse_diverged
 from tightfit.zero.internals import accumulator_of, after_backward, will_run
 from tightfit.zero.partition import Bundle, Part
-from tightfit.zero.report import Report
+from tightfit.zero.report import Report, differing
 from tightfit.zero.traffic import Traffic
 
 _reducers: "weakref.WeakSet[Reducer]" = weakref.WeakSet()
@@ -225,7 +226,27 @@ class Reducer:
         self.finish_backward()
         while (report := self._exchange_reports()).in_backward:
             self._close(self._open([]))
+        self._require_same_gradients(report)
         return self._conclude(report)
+
+    def _require_same_gradients(self, report: Report) -> None:
+        if not any(differing(report.histories + report.edits)):
+            return
+        # A gradient that is whole on only some ranks is about to be sharded on all, and compares as that.
+        for bundle in itertools.compress(self._bundles, report.sharded):
+            for param in (param for param in bundle.params if param.grad is not None):
+                self._take_over(param)
+        report, params = self._exchange_reports(), list(self._bundle_of)
+        used = set(itertools.compress(params, report.used))
+        diverged = [p for p in itertools.compress(params, differing(report.histories)) if p in used]
+        edited = list(itertools.compress(params, differing(report.edits)))
+        if edited and not diverged:
+            # An edit may have changed nothing. Whole gradients can tell, at the price of reading them.
+            sums = torch.stack([_checksum(param) for param in edited])
+            largest, negated = self._team.maximum_(torch.stack([sums, -sums]))
+            diverged = list(itertools.compress(edited, (largest != -negated).tolist()))
+        if diverged:
+            raise refuse_diverged(self._names[diverged[0]])
 
     def _exchange_reports(self) -> Report:
         return Report.of(self._bundles, self._arrivals).merged(self._team)
@@ -236,7 +257,7 @@ class Reducer:
         self._ordered = True
 
     def _conclude(self, report: Report) -> set[Tensor]:
-        params = [param for bundle in self._bundles for param in bundle.params]
+        params = list(self._bundle_of)
         if report.sparse:
             raise gradients.refuse_sparse(self._names[params[report.sparse - 1]])
         if any(report.ready_at):
@@ -266,6 +287,11 @@ class Reducer:
             for tensor in gradients.tensors_in(param.grad):
                 torch._amp_foreach_non_finite_check_and_unscale_([tensor], found_inf, inverse_scale)
         self._team.maximum_(found_inf)
+
+
+def _checksum(param: Tensor) -> Tensor:
+    whole = param.new_zeros(1) if param.grad is None else param.grad.detach()
+    return whole.abs().sum(dtype=torch.float64).nan_to_num(-1)
 
 
 def _relay(method: "weakref.WeakMethod[Any]", param: "weakref.ref[Tensor]", *_: Any) -> None:

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from tightfit.zero.collectives import Gather, Reduction, Team
-from tightfit.zero.gradients import AVERAGED, Holding, assign, shown_dtype
+from tightfit.zero.gradients import Averaged, Holding, publish, shown_dtype
+from tightfit.zero.history import after_reduction
 from tightfit.zero.partition import Bucket, Bundle, Part
 
 # A large parameter's buckets are all ready at once. Waiting for each would stall backward.
@@ -33,6 +34,7 @@ class Traffic:
         local = {}
         for param in bundle.params:
             holding = holdings[param]
+            holding.history = after_reduction(holding.history)
             # A sparse gradient stays behind, for all ranks to refuse together when they settle.
             if holding.local is not None and holding.local.layout == torch.strided:
                 local[param], holding.local = holding.local.contiguous(), None
@@ -69,8 +71,8 @@ class Traffic:
         for param in bundle.params:
             param.grad = None
             if param in whole:
-                assign(param, whole[param])
-                setattr(param.grad, AVERAGED, holdings[param].shards if dtype == torch.bfloat16 else {})
+                exact = holdings[param].shards if dtype == torch.bfloat16 else {}
+                publish(param, whole[param], Averaged(exact, holdings[param].history))
 
         def locate(part: Part) -> Tensor | None:
             return part.of(whole[part.param]) if part.param in whole else None
