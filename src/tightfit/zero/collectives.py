@@ -60,6 +60,15 @@ class Team:
             dist.all_reduce(tensor, dist.ReduceOp.MAX, group)
         return tensor
 
+    def mean(self, loss: Any) -> Any:
+        """Return the mean over all ranks of a tensor or a number, and anything else as it is."""
+        if not self.groups or not isinstance(loss, Tensor | float):
+            return loss
+        total = torch.as_tensor(loss, dtype=torch.float64, device=self.device).detach().clone()
+        for group in self.groups:
+            dist.all_reduce(total, group=group)
+        return (total / self.total).to(loss) if isinstance(loss, Tensor) else total.item() / self.total
+
     def sum_shards_(self, tensor: Tensor) -> Tensor:
         """Replace `tensor` by its sum over one copy of the state."""
         if self.shards is not None:

@@ -80,7 +80,8 @@ class Accountant:
     def footprint(self, groups: list[dict[str, Any]]) -> Footprint:
         share = self._share
         trainable = [param for param in share.parts if param.requires_grad]
-        key = (share.version, len(share.optimizer.state), len(share.masters), [*map(id, trainable)])
+        entries = [len(state) for state in share.family.states().values()]
+        key = (share.version, entries, len(share.masters), [*map(id, trainable)])
         if self._cached is None or self._cached[0] != key:
             self._cached = key, self._measure({p: group for group in groups for p in group["params"]})
         sizes = self._cached[1]
@@ -147,7 +148,7 @@ class Accountant:
     def _foresee(self, part: Part, group: dict[str, Any]) -> int:
         if not part.param.requires_grad:
             return 0
-        if not self._kind.known and self._share.optimizer.state.get(self._share.proxies[part]):
+        if not self._kind.known and self._share.family.state_of(self._share.proxies[part]):
             return _bytes(self._share.get(part))
         elements = self._forecast.elements(group, part.shape) + part.size * has_master(part)
         scalars = 3  # at most: ASGD's

@@ -23,7 +23,7 @@ from tightfit.zero.partition import Part, working_dtype
 
 aten = torch.ops.aten
 _ZEROING = (aten.zero_, aten._foreach_zero_)
-_SCALING = {
+_SCALING: dict[Any, Callable[..., Tensor]] = {
     aten.mul_: Tensor.mul_,
     aten.div_: Tensor.div_,
     aten._foreach_mul_: Tensor.mul_,
@@ -242,6 +242,21 @@ def read(part: Part) -> Tensor:
         exact = mark.exact.get(part) if (mark := averaged(gradient)) else None
         found = rounded.to(dtype) if exact is None else follow_(exact, rounded)
     return part.param.new_zeros(part.size, dtype=dtype) if found is None else found
+
+
+def write(part: Part, values: Tensor) -> None:
+    """Make what `read` returned, and has since been changed, the part's gradient, if it was a copy."""
+    gradient = part.param.grad
+    if gradient is not None and not isinstance(gradient, ShardedGradient) and gradient.is_contiguous():
+        target = part.of(gradient.data)
+        if target.data_ptr() != values.data_ptr():
+            target.copy_(values.flatten())
+
+
+def placeholder(part: Part, holding: Holding) -> Tensor:
+    """Return a `ShardedGradient` in the shape and dtype in which the wrapped optimizer sees `part`."""
+    like = part.param.new_empty((), dtype=working_dtype(part.param.dtype)).expand(part.shape)
+    return ShardedGradient(like, holding)
 
 
 def follow_(exact: Tensor, rounded: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """What sharding needs from torch that is private, or named differently between versions."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -72,11 +72,27 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(finished)
 
 
-def step_without_hooks(optimizer: torch.optim.Optimizer) -> None:
+def step_without_hooks(optimizer: torch.optim.Optimizer, *closure: Callable[[], Any]) -> None:
     """Step `optimizer` without its step hooks, which the sharded optimizer runs once for all buckets."""
-    type(optimizer).step.__wrapped__(optimizer)  # type: ignore[attr-defined]
+    step: Any = type(optimizer).step
+    # It has none if it never called `Optimizer.__init__`.
+    (step.__wrapped__ if getattr(step, "hooked", False) else step)(optimizer, *closure)
     # A scheduler that was built on this optimizer looks here to see that it has been stepped.
     optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+def is_hook_table(attribute: str) -> bool:
+    """Whether an optimizer keeps hooks under this name."""
+    return attribute.startswith("_optimizer_") and attribute.endswith("_hooks")
+
+
+def written_by(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """Return the arguments that a call of `operator` writes to."""
+    return [
+        args[index] if index < len(args) else kwargs.get(argument.name)
+        for index, argument in enumerate(operator._schema.arguments)
+        if argument.alias_info is not None and argument.alias_info.is_write
+    ]
 
 
 def replace_step(optimizer: torch.optim.Optimizer, step: Callable[..., Any]) -> None:

@@ -2,11 +2,13 @@
 
 import math
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 import torch
 from torch import Tensor, optim
 
+from tightfit.zero.family import Family
 from tightfit.zero.internals import step_without_hooks
 
 _ELEMENTWISE = (
@@ -46,13 +48,14 @@ def classify(optimizer: optim.Optimizer, layout: str, staged: bool) -> Kind:
     name = type(optimizer).__name__
     if layout not in _LAYOUTS:
         raise ValueError(f"shard: layout={layout!r} is not one of {', '.join(map(repr, _LAYOUTS))}")
-    for refused, reason in _REFUSED.items():
-        if isinstance(optimizer, refused):
-            raise TypeError(f"shard: {name} {reason}, so its state cannot be sharded")
+    members = Family(optimizer).members.values()
+    for member, (refused, reason) in product(members, _REFUSED.items()):
+        if isinstance(member, refused):
+            raise TypeError(f"shard: {type(member).__name__} {reason}, so its state cannot be sharded")
     if any(group.get("differentiable") for group in optimizer.param_groups):
         raise ValueError("shard: a step across ranks has no autograd graph; pass differentiable=False")
     # By name, so that other libraries' versions of the two are refused as well.
-    bases = [base.__name__ for base in type(optimizer).__mro__]
+    bases = [base.__name__ for member in members for base in type(member).__mro__]
     if layout == "slices" and any(kind.__name__ in base for kind in _MATRIXWISE for base in bases):
         raise ValueError(
             f'shard: {name} works on whole matrices, so layout="slices" would change its updates; '

@@ -42,6 +42,9 @@ class LocalGradients:
     def finish_backward(self) -> None:
         """Nothing is ever in flight."""
 
+    def meet(self) -> None:
+        """There is nobody to wait for."""
+
     def settle(self) -> set[Tensor]:
         """Return the parameters that have a gradient."""
         for param in self._params:

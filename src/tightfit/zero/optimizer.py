@@ -15,15 +15,18 @@ from tightfit.device.sizes import parse_size
 from tightfit.device.staging import staging_for
 from tightfit.zero import agreement, gradients, packing
 from tightfit.zero.collectives import form_team
+from tightfit.zero.family import Family
 from tightfit.zero.footprint import Accountant, Footprint, Memory
-from tightfit.zero.internals import replace_step
+from tightfit.zero.internals import is_hook_table, replace_step
 from tightfit.zero.kinds import classify
 from tightfit.zero.local import LocalGradients
-from tightfit.zero.partition import Partition, working_dtype
+from tightfit.zero.methods import Methods
+from tightfit.zero.partition import Bundle, Partition, working_dtype
 from tightfit.zero.reducer import Reducer
+from tightfit.zero.rehearsal import rehearse
 from tightfit.zero.roster import Roster, device_of
 from tightfit.zero.share import Share, StateRecord, require_elementwise
-from tightfit.zero.update import Update
+from tightfit.zero.update import Updater
 
 
 def shard(
@@ -90,13 +93,14 @@ class ShardedOptimizer(Optimizer):
         max_grad_norm: float | None,
         state_device: str | torch.device | None,
     ) -> None:
-        if isinstance(optimizer, ShardedOptimizer):
-            raise TypeError("shard: this optimizer is sharded already")
         if not isinstance(optimizer, Optimizer):
             raise TypeError(
                 f"shard: optimizer must be a torch.optim.Optimizer, not a {type(optimizer).__name__}"
             )
-        if was_sharded(optimizer):
+        members = Family(optimizer).members.values()
+        if any(isinstance(member, ShardedOptimizer) for member in members):
+            raise TypeError("shard: this optimizer, or one inside it, is sharded already")
+        if any(map(was_sharded, members)):
             raise ValueError("shard: this optimizer was sharded before; use the one that shard returned")
         device = device_of(optimizer.param_groups)
         with torch.accelerator.device_index(device.index):
@@ -119,8 +123,9 @@ class ShardedOptimizer(Optimizer):
             Reducer(team, roster.names, stage, self._overlap) if team.groups else LocalGradients(roster.names)
         )
         self._accountant = Accountant(team, kind, self._partition, self._share, self._reducer)
+        self._updater = Updater(team, self._share, self._partition.bundles, kind, self._overlap)
         # Sharing these keeps alive the schedulers and hooks that were attached to the wrapped optimizer.
-        hooks = {name: value for name, value in vars(optimizer).items() if name.startswith("_optimizer_")}
+        hooks = {name: value for name, value in vars(optimizer).items() if is_hook_table(name)}
         shared = {name: getattr(optimizer, name) for name in ("defaults", "state", "param_groups")}
         self.__setstate__(shared | hooks)
 
@@ -132,16 +137,19 @@ class ShardedOptimizer(Optimizer):
             "overlap": self._overlap,
             "max_grad_norm": max_grad_norm,
         }
-        self._enrol([f"{name}={value!r}" for name, value in settings.items()], roster.others())
+        bundles = self._enrol([f"{name}={value!r}" for name, value in settings.items()], roster.others())
+        self._findings = rehearse(self._share.family, kind, bundles, team)  # while the state is still whole
+        self._take_on(bundles)
+        self._methods = Methods(self._updater, self._reducer.meet)
         replace_step(optimizer, _refuse_step)
         self._wrapped = optimizer
 
-    def _enrol(self, facts: list[str], others: Mapping[str, Tensor]) -> None:
+    def _enrol(self, facts: list[str], others: Mapping[str, Tensor]) -> list[Bundle]:
         """Check, broadcast and place the parameters that are new in `param_groups`."""
         with agreement.refusing_together(self._team):
             fresh = self._roster.newcomers(self.param_groups)
             for param in fresh if self._kind.layout == "slices" else ():
-                require_elementwise(param, self.state.get(param, {}))
+                require_elementwise(param, self._share.family.state_of(param))
         groups = self._groups_by_param()
         number = {id(group): index for index, group in enumerate(self.param_groups)}
         facts = [
@@ -151,43 +159,57 @@ class ShardedOptimizer(Optimizer):
         ]
         agreement.require_same(self._team, facts)
         agreement.broadcast(self._team, [*fresh, *others.values()], self._bucket_bytes)
-        bundles = self._partition.add(self._roster.admit(fresh))
-        self._share.add(bundles, groups)
+        return self._partition.add(self._roster.admit(fresh))
+
+    def _take_on(self, bundles: list[Bundle]) -> None:
+        self._share.add(bundles, self._groups_by_param())
         self._reducer.add(bundles)
 
     def _adopt_groups(self) -> None:
         """Take on parameters that a library has put into `param_groups` by hand. Every rank calls it."""
         self._reducer.finish_backward()
-        self._enrol([], {})
+        self._take_on(self._enrol([], {}))
 
     def _groups_by_param(self) -> dict[Tensor, dict[str, Any]]:
         return {param: group for group in self.param_groups for param in group["params"]}
 
+    def _share_groups(self) -> None:
+        if self._wrapped.param_groups is not self.param_groups:
+            self._wrapped.param_groups = self.param_groups
+
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group, with rank 0's weights. Every rank calls it; existing state stays where it is."""
         self._reducer.finish_backward()
-        self._wrapped.param_groups, count = self.param_groups, len(self.param_groups)
+        self._share_groups()
+        count = len(self.param_groups)
         try:
-            with agreement.refusing_together(self._team):
+            with agreement.refusing_together(self._team), self._share.family.calling():
                 self._wrapped.add_param_group(param_group)
-            self._enrol([], {})
+            self._take_on(self._enrol([], {}))
         except (TypeError, ValueError):
             del self.param_groups[count:]
             raise
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update the weights on all ranks. Every rank calls it. Returns this rank's `closure()`."""
+        if self._findings.refusal is not None:
+            # Not in `shard`: an optimizer such as SAM can be driven through its other methods alone.
+            raise RuntimeError(self._findings.refusal)
+        self._share_groups()
+        if closure is not None and self._findings.wants_closure:
+            return self._updater.step_with(closure, self._settle_and_clip)
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        self._updater.step(self._settle_and_clip())
+        return loss
+
+    def _settle_and_clip(self) -> set[Tensor]:
         used = self._settle()
         if self._max_grad_norm is not None:
             self._clip(used, self._max_grad_norm)
-        buckets = [bucket for bundle in self._partition.bundles for bucket in bundle.buckets]
-        update = Update(self._team, self._share, self.param_groups, used)
-        update.run(buckets, self._kind.by_bucket, self._overlap)
-        return loss
+        return used
 
     def _settle(self) -> set[Tensor]:
         self._wake()
@@ -197,7 +219,11 @@ class ShardedOptimizer(Optimizer):
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._wake()
         self._reducer.finish_backward()
-        super().zero_grad(set_to_none)
+        if type(self._wrapped).zero_grad is Optimizer.zero_grad:
+            super().zero_grad(set_to_none)
+        else:
+            with self._share.family.calling():
+                self._wrapped.zero_grad(*([] if set_to_none else [False]))
 
     def _rest(self) -> None:
         """Drop the gradients, and leave backward to autograd until the next use. It never communicates."""
@@ -260,6 +286,7 @@ class ShardedOptimizer(Optimizer):
         for before in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = before(self, state_dict) or state_dict
         packing.unpack(self._share, self.param_groups, state_dict)
+        packing.upgrade(self._share)
         for after in self._optimizer_load_state_dict_post_hooks.values():
             after(self)
 
@@ -283,6 +310,7 @@ class ShardedOptimizer(Optimizer):
     def _state_loaded(self) -> None:
         """Finish a load. Weights need nothing: each step makes the master weights follow them."""
         self._share.loaded(self._groups_by_param())
+        packing.upgrade(self._share)
 
     def _footprint(self) -> Footprint:
         """Return what this optimizer holds on the device, and what the next backward and step will add."""

@@ -2,13 +2,19 @@
 
 The form is torch's, with two changes: a slice is keyed "index:start:stop" where a whole parameter is
 keyed by its index, and "parts" lists the keys that this rank owns, whether they have state or not.
+State that belongs to no parameter, if there is any, has a key of its own.
 """
 
 import copy
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
+from tightfit.zero import common
+from tightfit.zero.family import Lineup
+from tightfit.zero.internals import is_hook_table
 from tightfit.zero.partition import Part
 from tightfit.zero.share import Share, cut
 
@@ -29,7 +35,8 @@ def pack(share: Share, groups: list[dict[str, Any]]) -> dict[str, Any]:
         packed.append({**group, "params": list(range(first, first + len(group["params"])))})
         first += len(group["params"])
     state = {key: values for part, key in keys.items() if (values := share.get(part))}
-    return {"state": state, "param_groups": packed, "parts": list(keys.values())}
+    wide = {common.NAME: values} if (values := share.common.save()) else {}
+    return {"state": state, "param_groups": packed, "parts": list(keys.values()), **wide}
 
 
 def unpack(share: Share, groups: list[dict[str, Any]], saved: dict[str, Any]) -> None:
@@ -67,6 +74,37 @@ def unpack(share: Share, groups: list[dict[str, Any]], saved: dict[str, Any]) ->
         group |= copy.deepcopy({key: value for key, value in settings.items() if key != "params"})
     for part, values in states.items():
         share.set(part, values, group_of[part.param])
+    if "parts" in saved:
+        share.common.load(saved.get(common.NAME, {}))
+    else:
+        share.common.load_plain(saved)
+
+
+@torch.no_grad()
+def upgrade(share: Share) -> None:
+    """End a load as torch does, with `__setstate__`, where an optimizer converts older versions' state."""
+    share.begin()
+    parts = [part for part in share.proxies if share.get(part)]
+    # Only the shapes are lent. The weights that belong to this state may not have been loaded yet.
+    lent = {proxy: part for part in parts if (proxy := share.proxies[part]) is not part.param}
+    try:
+        for proxy, part in lent.items():
+            proxy.data = proxy.new_zeros(()).expand(part.shape)
+        with Lineup(share.family, share.parts).showing((part.param, share.proxies[part]) for part in parts):
+            for member in filter(_loads_as_torch_does, share.family.members.values()):
+                member.__setstate__({"state": member.state, "param_groups": member.param_groups})
+    finally:
+        for proxy in lent:
+            proxy.data = proxy.new_empty(0)
+    share.version += 1
+
+
+def _loads_as_torch_does(member: Optimizer) -> bool:
+    """One that skipped torch's constructor, or that both loads and pickles in its own way, does not."""
+    cls = type(member)
+    return any(map(is_hook_table, vars(member))) and (
+        cls.load_state_dict is Optimizer.load_state_dict or cls.__getstate__ is Optimizer.__getstate__
+    )
 
 
 def _check_shapes(key: int | str, values: dict[str, Any], current: dict[str, Any]) -> None:

@@ -223,11 +223,24 @@ class Reducer:
                 "shard: a later call to shard took over parameters of this optimizer; "
                 "a parameter can be in one sharded optimizer at a time"
             )
-        self.finish_backward()
-        while (report := self._exchange_reports()).in_backward:
-            self._close(self._open([]))
+        report = self._catch_up(rewriting=False)
         self._require_same_gradients(report)
         return self._conclude(report)
+
+    def meet(self) -> None:
+        """Return when every rank has run a method of the wrapped optimizer that writes weights."""
+        self._catch_up(rewriting=True)
+
+    def _catch_up(self, rewriting: bool) -> Report:
+        self.finish_backward()
+        while (report := self._exchange_reports(rewriting)).in_backward:
+            self._close(self._open([]))
+        if report.rewriting and report.settling:
+            raise RuntimeError(
+                "shard: a method of the optimizer, such as eval() or train(), wrote weights on some ranks "
+                "only, so their weights now differ; call it on every rank, and restart from a checkpoint"
+            )
+        return report
 
     def _require_same_gradients(self, report: Report) -> None:
         if not any(differing(report.histories + report.edits)):
@@ -248,8 +261,8 @@ class Reducer:
         if diverged:
             raise refuse_diverged(self._names[diverged[0]])
 
-    def _exchange_reports(self) -> Report:
-        return Report.of(self._bundles, self._arrivals).merged(self._team)
+    def _exchange_reports(self, rewriting: bool = False) -> Report:
+        return Report.of(self._bundles, self._arrivals, rewriting).merged(self._team)
 
     def _adopt_order(self, report: Report) -> None:
         active = [index for index, trainable in enumerate(report.trainable) if trainable]

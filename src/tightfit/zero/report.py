@@ -18,6 +18,8 @@ class Report:
     """What a rank holds. Every field merges by maximum, so a merged flag reads "on some rank"."""
 
     in_backward: int  # a round is starting, and the other fields mean nothing
+    rewriting: int  # has run a method of the wrapped optimizer that writes weights
+    settling: int  # has not
     sparse: int  # one more than the index of a parameter with a sparse gradient, or 0
     used: list[int]  # for each parameter
     histories: list[int]  # two for each parameter, as `_both_signs` gives them
@@ -28,7 +30,7 @@ class Report:
     ready_at: list[int]  # how far into the latest backward its last gradient arrived
 
     @classmethod
-    def of(cls, bundles: Sequence[Bundle], arrivals: Mapping[Tensor, int]) -> "Report":
+    def of(cls, bundles: Sequence[Bundle], arrivals: Mapping[Tensor, int], rewriting: bool) -> "Report":
         local = {param: unreduced(param) for bundle in bundles for param in bundle.params}
         sparse = [
             number
@@ -38,6 +40,8 @@ class Report:
         members = [bundle.params for bundle in bundles]
         return cls(
             False,
+            rewriting,
+            not rewriting,
             max(sparse, default=0),
             [held.used if (held := holding_of(param)) else param.grad is not None for param in local],
             _both_signs(map(history_of, local)),
@@ -59,15 +63,16 @@ class Report:
             self.sharded,
             self.ready_at,
         ]
-        values = [self.in_backward, self.sparse, *(value for each in lists for value in each)]
+        scalars = [self.in_backward, self.rewriting, self.settling, self.sparse]
+        values = [*scalars, *(value for each in lists for value in each)]
         merged = iter(team.channel.maximum(values))
-        flags, *rest = (list(islice(merged, count)) for count in (2, *map(len, lists)))
+        flags, *rest = (list(islice(merged, count)) for count in (len(scalars), *map(len, lists)))
         return Report(*flags, *rest)  # type: ignore[arg-type]
 
     @staticmethod
     def announce(team: Team, params: int, bundles: int) -> list[Any]:
         """Start a report that says only `in_backward`. No answer can change that, so nobody waits for one."""
-        return team.channel.post([1] * (2 + 5 * params + 4 * bundles))
+        return team.channel.post([1] * (4 + 5 * params + 4 * bundles))
 
 
 def _both_signs(values: Iterable[int]) -> list[int]:

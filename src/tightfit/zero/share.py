@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from tightfit.device.staging import Staging
+from tightfit.zero import common
+from tightfit.zero.family import Family
 from tightfit.zero.partition import Bundle, Part, working_dtype
 
 MASTER = "master_weight"
@@ -32,27 +34,46 @@ class Share:
 
     def __init__(self, optimizer: torch.optim.Optimizer, rank: int, staging: Staging | None) -> None:
         self.optimizer, self.rank, self.staging = optimizer, rank, staging
+        self.family = Family(optimizer)
+        self.common = common.Common(self.family)
         self.parts: dict[Tensor, list[Part]] = {}
         self.proxies: dict[Part, Tensor] = {}
         self.masters: dict[Part, Tensor] = {}
         self.version = 0  # grows whenever the size of the state may have changed
+        self.begun = False  # some state exists on its owner alone
+        self._groups: dict[Tensor, dict[str, Any]] = {}
 
     def add(self, bundles: Sequence[Bundle], groups: Mapping[Tensor, dict[str, Any]]) -> None:
         """Take on these bundles, and cut down any state that the optimizer has for them already."""
+        self._groups = dict(groups)
         for bundle in bundles:
             self.parts |= {param: [] for param in bundle.params}
             for part in (part for bucket in bundle.buckets for part in bucket.parts[self.rank]):
                 self.parts[part.param].append(part)
                 self.proxies[part] = _proxy_for(part)
             for param in bundle.params:
-                whole = self.optimizer.state.pop(param, {})
-                for part in self.parts[param]:
-                    self.set(part, cut(part, whole), groups[param])
+                self.begun |= bool(self.family.state_of(param))
+                self.adopt(param)
         self.version += 1
+
+    def begin(self) -> None:
+        """Cut down the state that the optimizer's own methods have made so far, on every rank alike."""
+        if not self.begun:
+            self.begun = True
+            for param, parts in self.parts.items():
+                if not any(self.proxies[part] is param for part in parts):
+                    self.adopt(param)
+
+    def adopt(self, param: Tensor) -> None:
+        """Replace the state that is kept under the whole `param` by this rank's parts of it."""
+        whole = self.family.state_of(param)
+        self.family.put(param, {})
+        for part in self.parts[param] if whole else ():
+            self.set(part, cut(part, whole), self._groups[param])
 
     def get(self, part: Part) -> dict[str, Any]:
         """Return the part's state with its master weight, under their names. The tensors are live."""
-        state = dict(self.optimizer.state.get(self.proxies[part], {}))
+        state = self.family.state_of(self.proxies[part])
         if part in self.masters:
             state[MASTER] = self.masters[part]
         return state
@@ -63,9 +84,7 @@ class Share:
         self.masters.pop(part, None)
         if has_master(part) and MASTER in state:
             self.masters[part] = state.pop(MASTER)
-        self.optimizer.state.pop(self.proxies[part], None)
-        if state:
-            self.optimizer.state[self.proxies[part]] = state
+        self.family.put(self.proxies[part], state)
 
     @torch.no_grad()
     def set(self, part: Part, values: Mapping[str, Any], group: dict[str, Any]) -> None:
@@ -87,7 +106,7 @@ class Share:
         if self.staging is not None and len(shape):
             return self.staging.allocate(shape, dtype)
         # torch's own rule: a step count stays on the host unless a kernel has to read it.
-        on_host = name == "step" and not (group.get("fused") or group.get("capturable"))
+        on_host = _is_step(name) and not (group.get("fused") or group.get("capturable"))
         return torch.empty(tuple(shape), dtype=dtype, device="cpu" if on_host else part.param.device)
 
     def records(self) -> list[StateRecord]:
@@ -100,6 +119,9 @@ class Share:
                         records.append(StateRecord(param, name, tuple(param.shape), part.start, value))
                     elif part is parts[0]:
                         records.append(StateRecord(param, name, shape, 0, value))
+        if records and (values := self.common.save()):
+            # A checkpoint keeps state by parameter, so this travels with one.
+            records.append(StateRecord(records[0].param, common.NAME, (), 0, values))
         return records
 
     def allocate(
@@ -109,7 +131,9 @@ class Share:
         wanted = {}
         for part in self.proxies:
             whole = {name: _as_meta(value) for name, value in spec.get(part.param, {}).items()}
+            whole.pop(common.NAME, None)
             wanted[part] = cut(part, whole)
+        self.common.load(next((each[common.NAME] for each in spec.values() if common.NAME in each), {}))
         for part, values in wanted.items():
             old, state = self.get(part), {}
             for name, value in _wanted(part, values):
@@ -176,8 +200,12 @@ def _wanted(part: Part, values: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
 
 def _dtype_for(part: Part, name: str, value: Tensor) -> torch.dtype:
     """State follows the weights that are stepped; counters and quantised state keep their own dtype."""
-    follows = value.is_floating_point() and name != "step" and (value.ndim or not part.param.ndim)
+    follows = value.is_floating_point() and not _is_step(name) and (value.ndim or not part.param.ndim)
     return working_dtype(part.param.dtype) if follows and part.param.is_floating_point() else value.dtype
+
+
+def _is_step(name: object) -> bool:
+    return str(name).rpartition(".")[2] == "step"
 
 
 def _is_scalar(value: object) -> bool:

@@ -1,160 +1,152 @@
-"""The step, a bucket at a time: fetch its state, update the owned parts, gather the new weights.
+"""The step: fetch the state, update the owned parts, gather the new weights.
 
-While one bucket is updated, the next one's state is arriving and the previous one's weights are leaving.
+An optimizer that may be stepped a bucket at a time is: while one bucket is updated, the next one's state is
+arriving and the previous one's weights are leaving. Any other is called once, on this rank's whole share.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tightfit.device.staging import Copy
 from tightfit.zero import gradients
 from tightfit.zero.collectives import Gather, Team
 from tightfit.zero.internals import step_without_hooks
-from tightfit.zero.partition import Bucket, Part
-from tightfit.zero.share import Share, has_axes, has_master
+from tightfit.zero.kinds import Kind
+from tightfit.zero.loan import Loan
+from tightfit.zero.partition import Bucket, Bundle, Part
+from tightfit.zero.share import Share
 
 
-class Update:
-    """One step of the parameters in `used`. The others keep their weights and get no state."""
+class Updater:
+    def __init__(
+        self, team: Team, share: Share, bundles: Sequence[Bundle], kind: Kind, overlap: bool
+    ) -> None:
+        self.team, self.share = team, share
+        self._bundles, self._kind, self._overlap = bundles, kind, overlap
+        self.stepped: set[Tensor] = set()  # the parameters that have had a gradient, the same on all ranks
 
-    def __init__(self, team: Team, share: Share, groups: list[dict[str, Any]], used: set[Tensor]) -> None:
-        self._team, self._share, self._groups, self._used = team, share, groups, used
-        self._group_index = {param: index for index, group in enumerate(groups) for param in group["params"]}
-        # Every call sees the settings as they were before the step, so a counter kept there advances once.
-        self._settings = [dict(group) for group in groups]
-        self._weights: dict[Tensor, Tensor] = {}
+    def buckets(self, params: Collection[Tensor]) -> list[Bucket]:
+        """Return the buckets that hold any of `params`."""
+        every = (bucket for bundle in self._bundles for bucket in bundle.buckets)
+        return [b for b in every if any(part.param in params for parts in b.parts for part in parts)]
 
     @torch.no_grad()
-    def run(self, buckets: Sequence[Bucket], by_bucket: bool, overlap: bool) -> None:
-        buckets = [b for b in buckets if any(p.param in self._used for parts in b.parts for p in parts)]
-        batches = [[bucket] for bucket in buckets] if by_bucket and buckets else [buckets]
-        owned = [
-            [part for bucket in batch for part in bucket.parts[self._team.rank] if part.param in self._used]
-            for batch in batches
-        ]
-        leaving: list[tuple[Bucket, Gather]] = []
-        arriving = self._fetch(owned[0])
-        try:
-            for batch, parts, following in zip(batches, owned, [*owned[1:], []], strict=True):
-                arrived, arriving = arriving, self._fetch(following)
-                self._update(parts, arrived)
+    def step(self, used: set[Tensor]) -> None:
+        """Step the parameters in `used`, which have a gradient."""
+        if self._kind.by_bucket:
+            self._step_by_bucket(used)
+        else:
+            with self._whole_share(used):
+                step_without_hooks(self.share.optimizer)
+
+    @torch.no_grad()
+    def step_with(self, closure: Callable[[], Any], settle: Callable[[], set[Tensor]]) -> Any:
+        """Let the optimizer call `closure` itself, on whole weights. Return what the first call returned."""
+        losses: list[Any] = []
+
+        def evaluate() -> Any:
+            with torch.no_grad():
+                stack.close()
+            with torch.enable_grad():
+                losses.append(closure())
+            with torch.no_grad():
+                stack.enter_context(self._whole_share(settle()))
+            # Ranks that saw different losses would take different steps.
+            return self.team.mean(losses[-1])
+
+        with ExitStack() as stack:
+            stack.enter_context(self._whole_share(settle()))
+            step_without_hooks(self.share.optimizer, evaluate)
+        return next(iter(losses), None)
+
+    def _begin(self, used: set[Tensor], whole_share: bool) -> Loan:
+        self.share.begin()
+        self.stepped |= used
+        return Loan(self.share, partial(_gradient_if_used, used), whole_share)
+
+    def _step_by_bucket(self, used: set[Tensor]) -> None:
+        loan, buckets = self._begin(used, whole_share=False), self.buckets(used)
+        owned = [[part for part in bucket.parts[self.team.rank] if part.param in used] for bucket in buckets]
+        owned = owned or [[]]  # with no gradient at all there is still a step, which an optimizer may count
+
+        def updated() -> Iterator[Bucket]:
+            arriving = loan.fetch(owned[0])
+            for number, (parts, following) in enumerate(zip(owned, [*owned[1:], []], strict=True)):
+                arrived, arriving = arriving, loan.fetch(following)
+                with loan.lending(parts, arrived):
+                    step_without_hooks(self.share.optimizer)
                 del arrived
-                for bucket in batch:
-                    leaving.append((bucket, Gather(self._team, bucket, self._locate, bucket.dtype)))
-                    if len(leaving) > overlap:
-                        self._deliver(*leaving.pop(0))
-            if leaving:
-                self._deliver(*leaving.pop())
+                yield from buckets[number : number + 1]
+
+        try:
+            self._gather(loan, updated(), used)
         finally:
-            if self._share.staging is not None:
-                self._share.staging.finish()
-        # Graphs that saved the old weights must fail, as they do after any optimizer's step.
-        torch.autograd.graph.increment_version(list(self._used))
-
-    def _locate(self, part: Part) -> Tensor | None:
-        """Return the part's weights: a view of the parameter, or of a row-major copy that is written back."""
-        if part.param not in self._used:
-            return None
-        if part.param not in self._weights:
-            self._weights[part.param] = part.param.detach().contiguous()
-        return part.of(self._weights[part.param])
-
-    def _fetch(self, parts: list[Part]) -> Copy | None:
-        staging = self._share.staging
-        if staging is None:
-            return None
-        return staging.fetch([home for part in parts for home in _staged(self._share.get(part)).values()])
-
-    def _update(self, parts: list[Part], arrived: Copy | None) -> None:
-        with self._on_device(parts, arrived), self._bound(parts):
-            optimizer = self._share.optimizer
-            groups = [{**settings, "params": []} for settings in self._settings]
-            for part in parts:
-                groups[self._group_index[part.param]]["params"].append(self._share.proxies[part])
-            for group in groups:
-                group.pop("param_names", None)
-            before = [dict(group) for group in groups]
-            whole_groups, optimizer.param_groups = optimizer.param_groups, groups
-            try:
-                step_without_hooks(optimizer)
-            finally:
-                optimizer.param_groups = whole_groups
-            for group, old, new in zip(self._groups, before, groups, strict=True):
-                group |= {
-                    key: value for key, value in new.items() if key != "params" and value is not old.get(key)
-                }
-            for part in filter(has_master, parts):
-                self._weights_of(part).copy_(self._share.masters[part])
-
-    def _weights_of(self, part: Part) -> Tensor:
-        weights = self._locate(part)
-        assert weights is not None
-        return weights.view(part.shape)
+            loan.finish()
+        _outdate_graphs(used)
+        if not self._kind.known:
+            self.conclude(loan, (), failure=None)
 
     @contextmanager
-    def _bound(self, parts: list[Part]) -> Iterator[None]:
-        """Give each proxy its weights and its gradient."""
-        share = self._share
-        previous = {part: share.proxies[part].grad for part in parts}
+    def _whole_share(self, used: set[Tensor]) -> Iterator[None]:
+        loan, parts = self._begin(used, whole_share=True), list(self.share.proxies)
         try:
-            for part in parts:
-                proxy, weights = share.proxies[part], self._weights_of(part)
-                gradient = gradients.read(part).view(part.shape)
-                if part in share.masters:
-                    weights = gradients.follow_(share.masters[part], weights)
-                elif has_master(part):
-                    weights = share.masters[part] = weights.float()
-                if proxy is not part.param:
-                    proxy.data = weights
-                proxy.grad = gradient
-            yield
+            with loan.lending(parts, loan.fetch(parts)):
+                yield
+        except Exception as error:
+            self.conclude(loan, (), error)
         finally:
-            for part, kept in previous.items():
-                proxy = share.proxies[part]
-                proxy.grad = kept
-                if proxy is not part.param:
-                    proxy.data = proxy.new_empty(0)
+            loan.finish()
+        # An optimizer may move a parameter that has no gradient, as Lookahead does.
+        idle = {part.param for part in parts if part.param.requires_grad or self.share.get(part)}
+        self.conclude(loan, used | idle, failure=None)
+        _outdate_graphs(used)
 
-    @contextmanager
-    def _on_device(self, parts: list[Part], arrived: Copy | None) -> Iterator[None]:
-        """Swap device copies in for the state that lives on the host, and send them home afterwards."""
-        share, staging = self._share, self._share.staging
-        if staging is None or arrived is None:
-            yield
-            return
-        visitors = iter(staging.wait(arrived))
-        homes = {part: _staged(share.get(part)) for part in parts}
-        for part in parts:
-            share.put(part, share.get(part) | {name: next(visitors) for name in homes[part]})
-        try:
-            yield
-        finally:
-            targets, sources = [], []
-            for part in parts:
-                state = share.get(part)
-                for name, visitor in _staged(state).items():
-                    home = homes[part].get(name)
-                    if home is None or (home.shape, home.dtype) != (visitor.shape, visitor.dtype):
-                        home = staging.allocate(visitor.shape, visitor.dtype)
-                    state[name] = home
-                    targets.append(home)
-                    sources.append(visitor)
-                share.put(part, state)
-            staging.store(targets, sources)
+    def conclude(self, loan: Loan, written: Collection[Tensor], failure: Exception | None) -> set[Tensor]:
+        """Bring to all ranks what the optimizer did on each. Return the parameters that it wrote on any."""
+        params = list(self.share.parts)
+        flags = [failure is not None, *(p in chosen for chosen in (written, loan.dropped) for p in params)]
+        failed, *merged = self.team.channel.any(flags)
+        if failure is not None:
+            raise failure
+        if failed:
+            raise RuntimeError(
+                f"shard: {type(self.share.optimizer).__name__} raised on another rank, which has the cause"
+            )
+        written = set(compress(params, merged))
+        self._gather(loan, self.buckets(written), written)
+        for param in compress(params, merged[len(params) :]):
+            param.grad = None
+        return written
 
-    def _deliver(self, bucket: Bucket, gather: Gather) -> None:
-        gather.deliver()
-        for part in (part for parts in bucket.parts for part in parts):
-            if part.stop == part.param.numel() and part.param in self._used:
-                weights = self._weights.pop(part.param)
-                if not part.param.is_contiguous():
-                    part.param.copy_(weights)
+    def _gather(self, loan: Loan, buckets: Iterable[Bucket], written: Collection[Tensor]) -> None:
+        def locate(part: Part) -> Tensor | None:
+            return loan.weights_of(part) if part.param in written else None
+
+        def deliver(bucket: Bucket, gather: Gather) -> None:
+            gather.deliver()
+            for part in (part for parts in bucket.parts for part in parts):
+                if part.stop == part.param.numel():
+                    loan.write_back(part.param)
+
+        leaving: deque[tuple[Bucket, Gather]] = deque()
+        for bucket in buckets:
+            leaving.append((bucket, Gather(self.team, bucket, locate, bucket.dtype)))
+            if len(leaving) > self._overlap:
+                deliver(*leaving.popleft())
+        if leaving:
+            deliver(*leaving.pop())
 
 
-def _staged(state: dict[str, Any]) -> dict[str, Tensor]:
-    """Return the state that is worth moving. Scalars stay where the optimizer put them."""
-    return {name: value for name, value in state.items() if has_axes(value)}
+def _gradient_if_used(used: set[Tensor], part: Part) -> Tensor | None:
+    return gradients.read(part).view(part.shape) if part.param in used else None
+
+
+def _outdate_graphs(params: Iterable[Tensor]) -> None:
+    """Graphs that saved the old weights must fail, as they do after any optimizer's step."""
+    torch.autograd.graph.increment_version(list(params))
