@@ -1,10 +1,15 @@
 """Ranks that clear or scale an averaged gradient differently: one process's result, or an error on all."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from ranks import on_ranks
 from torch import nn
 from zero.twins import Net, Twins, mesh_of, stages
+
+import tightfit
+from tightfit.zero.reducer import end_step
 
 REFUSAL = r"ranks disagree about the gradient of layers\.\d\.\w+.*zero_grad on every rank"
 
@@ -181,3 +186,30 @@ def test_all_ranks_zero_in_place_after_backward_failed_on_one(dtype, stage):
     for twins in (disturbed, calm):
         twins.train(1)
     torch.testing.assert_close(disturbed.model.state_dict(), calm.model.state_dict(), rtol=0, atol=0)
+
+
+@stages
+@pytest.mark.parametrize("moment", ["forward", "backward", "forward, the others under no_sync"])
+@on_ranks(4)
+def test_a_rank_that_cannot_go_on_ends_the_step_on_all(moment, stage):
+    def give_up(*_):
+        error = tightfit.BudgetError("no room", 1, 2)
+        for _ in range(2):  # as when it passes through nested handlers
+            end_step(twins.model.parameters(), error)
+        raise error
+
+    twins = Twins(group=mesh_of((2, 2)), stage=stage).train(1)
+    layer = twins.model.layers[0]
+    attach = layer.bias.register_hook if moment == "backward" else layer.register_forward_hook
+    with (
+        attach(give_up) if twins.rank == 3 else nullcontext(),
+        twins.optimizer.no_sync() if "no_sync" in moment else nullcontext(),
+        pytest.raises(tightfit.BudgetError, match="no room") as caught,
+    ):
+        twins.model(0).backward()
+        if "no_sync" in moment:
+            twins.optimizer.step()
+    assert caught.value.needed == 2
+    assert twins.rank == 3 or "raised on rank 3" in caught.value.__notes__[0]
+    twins.check()
+    twins.train(2).check()

@@ -1,6 +1,7 @@
 """Starting level: ranks check that they have the same model, then take rank 0's values."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import pickle
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import zip_longest
 from typing import Any
@@ -43,7 +44,20 @@ def require_same(team: Team, facts: Sequence[str]) -> None:
         )
 
 
-def _versions(team: Team, own: Sequence[str]) -> dict[Sequence[str], int]:
+def first_failure(team: Team, own: Exception | None) -> Exception:
+    """Return this rank's error, or else a copy of the first rank's that has one. Every rank calls it."""
+    versions = _versions(team, b"" if own is None else pickle.dumps(own))
+    if own is not None:
+        return own
+    pickled, rank = next((version, rank) for version, rank in versions.items() if version)
+    error: Exception = pickle.loads(pickled)
+    error.add_note(
+        f"This was raised on rank {rank}. The step has ended, and its gradients are cleared, on all."
+    )
+    return error
+
+
+def _versions(team: Team, own: Hashable) -> dict[Any, int]:
     """Return each distinct value that a rank gave, with the first rank that gave it."""
     versions = {own: dist.get_rank() if team.groups else 0}
     for group in team.groups:

@@ -16,10 +16,11 @@ import itertools
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from operator import not_
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -27,16 +28,18 @@ from torch.autograd.graph import Node
 from torch.utils.hooks import RemovableHandle
 
 from tightfit.zero import gradients
+from tightfit.zero.agreement import first_failure
 from tightfit.zero.collectives import Team
 from tightfit.zero.gradients import Holding, ShardedGradient
 from tightfit.zero.history import refuse_diverged
 from tightfit.zero.internals import accumulator_of, after_backward, will_run
 from tightfit.zero.partition import Bundle, Part
-from tightfit.zero.report import Report, differing
+from tightfit.zero.report import Report
 from tightfit.zero.traffic import Traffic
 
 _reducers: "weakref.WeakSet[Reducer]" = weakref.WeakSet()
 _serials = itertools.count()
+_SHARED = "_tightfit_shared"  # marks an error that has reached the other ranks
 
 
 @dataclass
@@ -76,6 +79,7 @@ class Reducer:
         self._round: _Round | None = None
         self._backward: Callable[[], object] | None = None  # dead if the backward failed
         self._yielded: bool | None = None
+        self._failure: Exception | None = None
         self._detach = weakref.finalize(self, _detach, self._hooks, self._parts, weakref.ref(self))
         _reducers.add(self)
 
@@ -207,6 +211,8 @@ class Reducer:
         self._traffic.drain()
         for work in current.announcement:
             work.wait()
+        if self._team.channel.any([self._failure is not None])[0]:
+            self._fail_together()
         if self.stage == 1:
             dropped = [param for param in current.holdings if param.grad is None]
             current.holdings.clear()  # so that each shard goes as soon as its whole gradient has come
@@ -231,10 +237,26 @@ class Reducer:
         """Return when every rank has run a method of the wrapped optimizer that writes weights."""
         self._catch_up(rewriting=True)
 
+    def abandon(self, error: Exception) -> None:
+        self._failure = error
+        try:
+            # If the others are gone, `error` is still the cause to report.
+            with suppress(type(error), RuntimeError):
+                self._catch_up(rewriting=False)
+        finally:
+            self._failure = None
+
+    def _fail_together(self) -> NoReturn:
+        for param in self._nodes:
+            param.grad = None
+        raise first_failure(self._team, self._failure)
+
     def _catch_up(self, rewriting: bool) -> Report:
         self.finish_backward()
         while (report := self._exchange_reports(rewriting)).in_backward:
             self._close(self._open([]))
+        if report.failed:
+            self._fail_together()
         if report.rewriting and report.settling:
             raise RuntimeError(
                 "shard: a method of the optimizer, such as eval() or train(), wrote weights on some ranks "
@@ -243,26 +265,19 @@ class Reducer:
         return report
 
     def _require_same_gradients(self, report: Report) -> None:
-        if not any(differing(report.histories + report.edits)):
+        if report.in_step:
             return
         # A gradient that is whole on only some ranks is about to be sharded on all, and compares as that.
         for bundle in itertools.compress(self._bundles, report.sharded):
             for param in (param for param in bundle.params if param.grad is not None):
                 self._take_over(param)
-        report, params = self._exchange_reports(), list(self._bundle_of)
-        used = set(itertools.compress(params, report.used))
-        diverged = [p for p in itertools.compress(params, differing(report.histories)) if p in used]
-        edited = list(itertools.compress(params, differing(report.edits)))
-        if edited and not diverged:
-            # An edit may have changed nothing. Whole gradients can tell, at the price of reading them.
-            sums = torch.stack([_checksum(param) for param in edited])
-            largest, negated = self._team.maximum_(torch.stack([sums, -sums]))
-            diverged = list(itertools.compress(edited, (largest != -negated).tolist()))
-        if diverged:
+        if diverged := self._exchange_reports().diverged(list(self._bundle_of), self._team):
             raise refuse_diverged(self._names[diverged[0]])
 
     def _exchange_reports(self, rewriting: bool = False) -> Report:
-        return Report.of(self._bundles, self._arrivals, rewriting).merged(self._team)
+        return Report.of(self._bundles, self._arrivals, self._failure is not None, rewriting).merged(
+            self._team
+        )
 
     def _adopt_order(self, report: Report) -> None:
         active = [index for index, trainable in enumerate(report.trainable) if trainable]
@@ -302,9 +317,17 @@ class Reducer:
         self._team.maximum_(found_inf)
 
 
-def _checksum(param: Tensor) -> Tensor:
-    whole = param.new_zeros(1) if param.grad is None else param.grad.detach()
-    return whole.abs().sum(dtype=torch.float64).nan_to_num(-1)
+def end_step(weights: Iterable[Tensor], error: Exception) -> None:
+    """Raise `error`, which this rank is about to raise, on the others that train `weights` too.
+
+    They raise it as their backward ends, or else in `step`, and this call returns only then. With several
+    sharded optimizers it does nothing, since which of them the other ranks wait for first is not known.
+    """
+    weights = set(weights)
+    reducers = [each for each in _reducers if not each.resting and not weights.isdisjoint(each._nodes)]
+    if len(reducers) == 1 and not vars(error).get(_SHARED):
+        vars(error)[_SHARED] = True
+        reducers[0].abandon(error)
 
 
 def _relay(method: "weakref.WeakMethod[Any]", param: "weakref.ref[Tensor]", *_: Any) -> None:
