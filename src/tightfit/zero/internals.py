@@ -1,6 +1,7 @@
 """What sharding needs from torch that is private, or named differently between versions."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -14,12 +15,37 @@ reduce_scatter_single = getattr(dist, "reduce_scatter_single" if _SUFFIXED else 
 all_gather_single = getattr(dist, "all_gather_single" if _SUFFIXED else "all_gather_into_tensor")
 
 
+def gloo_beside(group: dist.ProcessGroup, timeout: timedelta) -> Any:
+    """Connect the members of `group` over gloo. Only they call it.
+
+    `new_group` needs all ranks, or else names the group by how many others each member happens to have.
+    """
+    if not dist.is_gloo_available():
+        raise RuntimeError("this build of torch has no gloo")
+    store = group.get_group_store()
+    # The store may outlive a group, and still hold the addresses of an earlier connection.
+    serial = (store.add("tightfit/connections", 1) - 1) // group.size()
+    own = dist.PrefixStore(f"tightfit/{serial}", store)
+    return dist.ProcessGroupGloo(own, group.rank(), group.size(), timeout)
+
+
+def timeout_of(group: dist.ProcessGroup, device: torch.device) -> timedelta:
+    """Return how long the group's collectives on `device` wait for a rank."""
+    options = getattr(group._get_backend(device), "options", None)
+    return dist.default_pg_timeout if options is None else options._timeout
+
+
 def accumulator_of(param: Tensor) -> Node:
     """Return the node that writes `param.grad`, frozen or not. It lasts for as long as someone holds it."""
     trainable = param.requires_grad
     node = get_gradient_edge(param.requires_grad_()).node
     param.requires_grad_(trainable)
     return node
+
+
+def version_of(tensor: Tensor) -> int:
+    """Return how many in-place writes `tensor` and its views have had, apart from those through `.data`."""
+    return tensor._version
 
 
 def will_run(node: Node) -> bool:
@@ -46,11 +72,27 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(finished)
 
 
-def step_without_hooks(optimizer: torch.optim.Optimizer) -> None:
+def step_without_hooks(optimizer: torch.optim.Optimizer, *closure: Callable[[], Any]) -> None:
     """Step `optimizer` without its step hooks, which the sharded optimizer runs once for all buckets."""
-    type(optimizer).step.__wrapped__(optimizer)  # type: ignore[attr-defined]
+    step: Any = type(optimizer).step
+    # It has none if it never called `Optimizer.__init__`.
+    (step.__wrapped__ if getattr(step, "hooked", False) else step)(optimizer, *closure)
     # A scheduler that was built on this optimizer looks here to see that it has been stepped.
     optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+def is_hook_table(attribute: str) -> bool:
+    """Whether an optimizer keeps hooks under this name."""
+    return attribute.startswith("_optimizer_") and attribute.endswith("_hooks")
+
+
+def written_by(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """Return the arguments that a call of `operator` writes to."""
+    return [
+        args[index] if index < len(args) else kwargs.get(argument.name)
+        for index, argument in enumerate(operator._schema.arguments)
+        if argument.alias_info is not None and argument.alias_info.is_write
+    ]
 
 
 def replace_step(optimizer: torch.optim.Optimizer, step: Callable[..., Any]) -> None:
