@@ -54,9 +54,7 @@ def defaults(options):
         offloaded.append(sum(segment.offloaded_bytes for segment in plan.segments))
     card = torch.cuda.mem_get_info()[1]
     used = min(peak for peak, length in zip(peaks, lengths, strict=True) if length == longest)
-    print(
-        f"{len(lengths)} steps of {batch} sequences, {len(set(lengths))} lengths from {min(lengths)} to {longest}"
-    )
+    print(f"{len(lengths)} steps of {batch} sequences, {len(set(lengths))} lengths up to {longest}")
     print(f"budget {format_size(budgets[0])} at the first step, {format_size(budgets[-1])} at the last")
     print(f"at the longest length at least {format_size(used)} allocated, {used / card:.1%} of the card")
     print(f"most allocated {format_size(max(peaks))}, reserved {format_size(max(reserved))}")
