@@ -16,7 +16,8 @@ SOURCE = Path(tightfit.__file__).parent
 
 
 def test_only_the_device_package_tells_one_device_from_another():
-    telling = re.compile(r"torch\.(cuda|xpu|mps)\b|\.is_cuda\b|device\.type\s*(==|!=|in\b)|get_device_module")
+    comparing = r"device\.type (==|!=|in|not in) (?!.meta)"  # meta is no device, but the lack of one
+    telling = re.compile(rf"torch\.(cuda|xpu|mps)\b|\.is_cuda\b|get_device_module|{comparing}")
     found = [
         f"{path.relative_to(SOURCE)}: {line.strip()}"
         for path in SOURCE.rglob("*.py")

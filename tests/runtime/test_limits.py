@@ -114,6 +114,20 @@ def test_the_floor_before_the_first_step_holds_once_workspaces_and_state_exist()
     assert 64 * MiB < max(peaks) <= floor
 
 
+@pytest.mark.parametrize(
+    "kind", [torch.optim.AdamW, torch.optim.NAdam, torch.optim.Adafactor, torch.optim.ASGD]
+)
+@pytest.mark.parametrize("wrap", [lambda optimizer, model: optimizer, tightfit.shard], ids=["plain", "shard"])
+def test_the_floor_before_the_first_step_serves_as_the_budget_of_later_ones(kind, wrap):
+    model, x = with_loss(), rows()
+    optimizer = wrap(kind(model.parameters()), model)
+    floor = tightfit.plan_for(tightfit.fit(model, "min"), x).floor
+    tightfit.fit(model, floor)
+    for _ in range(3):
+        train(model, optimizer, x)
+    assert 0.95 * floor <= tightfit.plan_of(model).floor <= floor
+
+
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize("budget", [None, "70%"])
 def test_a_budget_that_is_measured_is_measured_once(device, budget, monkeypatch):

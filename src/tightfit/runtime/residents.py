@@ -137,6 +137,7 @@ def _unallocated_bytes(
     forecast = StateForecast(optimizer, kind)
     return sum(
         forecast.elements(group, param.shape) * param.itemsize
+        + forecast.scalars(group, param.ndim) * max(torch.get_default_dtype().itemsize, param.itemsize)
         for group in optimizer.param_groups
         for param in group["params"]
         if param.requires_grad and param.device == device and not optimizer.state.get(param)

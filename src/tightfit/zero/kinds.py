@@ -83,15 +83,22 @@ class StateForecast:
         """Return how many elements of state, scalars aside, a parameter of `shape` in `group` will get."""
         if not self._kind.known:
             return 2 * math.prod(shape)  # as Adam, until the first step shows otherwise
-        switches = (bool(group.get(name)) for name in ("momentum", "amsgrad", "centered"))
-        key = (len(shape), *switches)
-        if key not in self._shapes:
-            self._shapes[key] = self._probe(group, len(shape))
         # Each axis of the probe has length 2, so a length of 1 is an axis that the state averages over.
         return sum(
             math.prod(size for size, probed in zip(shape, state, strict=True) if probed == 2)
-            for state in self._shapes[key]
+            for state in self._state_shapes(group, len(shape))
+            if state
         )
+
+    def scalars(self, group: dict[str, Any], ndim: int) -> int:
+        """Return how many tensors without axes, such as a count of steps, such a parameter will get."""
+        return self._state_shapes(group, ndim).count(torch.Size()) if self._kind.known else 1
+
+    def _state_shapes(self, group: dict[str, Any], ndim: int) -> list[torch.Size]:
+        key = (ndim, *(bool(group.get(name)) for name in ("momentum", "amsgrad", "centered")))
+        if key not in self._shapes:
+            self._shapes[key] = self._probe(group, ndim)
+        return self._shapes[key]
 
     def _probe(self, group: dict[str, Any], ndim: int) -> list[torch.Size]:
         param = torch.ones([2] * ndim, device="cpu", dtype=torch.float32)
@@ -100,6 +107,4 @@ class StateForecast:
         twin = type(self._optimizer)([param])  # type: ignore[call-arg]
         twin.param_groups[0].update({**group, **plain, "params": [param]})
         step_without_hooks(twin)
-        return [
-            value.shape for value in twin.state[param].values() if isinstance(value, Tensor) and value.ndim
-        ]
+        return [value.shape for value in twin.state[param].values() if isinstance(value, Tensor)]
