@@ -97,9 +97,29 @@ def test_lora_trains_only_adapters(plan):
 def test_an_absent_gpu_is_planned_for_and_the_assumptions_are_told(plan):
     text = plan("stack", "--batch", 4096, "--budget", "min", "--device", "cuda", "--autocast", "bfloat16").out
     assert "no GPU is here" in text and "offload to host memory at 25 GB/s" in text and "estimates" in text
-    assert "other 97.0 MiB" in text  # the margin and the input
+    assert "other 163.0 MiB" in text  # the margin, the workspaces of cuBLAS and the input
     for arguments, reason in [(("--budget", "80%"), "give one"), (("--steps", 1), "needs a GPU")]:
         assert reason in plan("stack", "--device", "cuda", *arguments, status=1).err
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="is about machines without a GPU")
+def test_a_host_budget_limits_what_is_offloaded(plan):
+    job = ("stack", "--batch", 4096, "--budget", "min", "--device", "cuda", "--json")
+    free, limited = plan(*job), plan(*job, "--host-budget", "512KiB")
+    moved = [sum(s["offloaded_bytes"] for s in each["plan"]["segments"]) for each in (free, limited)]
+    assert moved[0] > 512 * KiB >= moved[1] and limited["plan"]["floor"] > free["plan"]["floor"]
+    assert any("with room for 512.0 KiB" in line for line in limited["assumptions"])
+    assert "give a size" in plan(*job[:-1], "--host-budget", "50%", status=1).err
+
+
+@pytest.mark.cuda
+def test_on_a_gpu_the_plan_foretells_the_steps(plan):
+    before = torch.cuda.memory_allocated()
+    job = ("stack", "--batch", 1 << 16, "--budget", "min", "--no-compile", "--host-budget", "20MiB")
+    answer = plan(*job, "--steps", 2, "--json")
+    measured, predicted = answer["measured"]["peak_bytes"] - before, answer["plan"]["peak"]
+    assert answer["device"] == "cuda" and measured <= predicted <= measured + 200 * MiB
+    assert 0 < sum(segment["offloaded_bytes"] for segment in answer["plan"]["segments"]) <= 20 * MiB
 
 
 @pytest.mark.parametrize(
