@@ -1,6 +1,7 @@
 """How the benchmarks weigh and time a step."""
 
 import ctypes
+import gc
 import os
 import platform
 import statistics
@@ -14,9 +15,11 @@ from torch import Tensor, nn
 from tqdm import trange
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tools"))
+import cudasim
 from peak import peak_growth
 
-MiB = 1 << 20
+MiB, GiB = 1 << 20, 1 << 30
+SIMULATED = cudasim.active()
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -36,6 +39,7 @@ def stop_weighing() -> None:
 
 def held_bytes(model: nn.Module, *others: Tensor) -> int:
     if DEVICE.type == "cuda":
+        gc.collect()
         return torch.cuda.memory_allocated()
     return sum(tensor.nbytes for tensor in {*model.parameters(), *model.buffers(), *others})
 
@@ -45,6 +49,20 @@ def growth_bytes(work: Callable[[], object]) -> int:
 
 
 def seconds(work: Callable[[], object]) -> float:
+    """By the device's own clock, so the simulator gives simulated time."""
+    if DEVICE.type != "cuda":
+        return wall_seconds(work)
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    torch.cuda.synchronize()
+    start.record()
+    work()
+    end.record()
+    torch.cuda.synchronize()
+    return start.elapsed_time(end) / 1e3
+
+
+def wall_seconds(work: Callable[[], object]) -> float:
+    """For what the host spends its time on, such as compiling."""
     wait = torch.cuda.synchronize if DEVICE.type == "cuda" else torch.cpu.synchronize
     wait()
     start = time.perf_counter()
@@ -55,10 +73,14 @@ def seconds(work: Callable[[], object]) -> float:
 
 def median_seconds(contenders: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
     """They take turns, so that a noisy machine slows them all alike. The first round is not counted."""
-    table = [[seconds(work) for work in contenders.values()] for _ in trange(rounds + 1, leave=False)]
+    turns = trange(rounds + 1, leave=False, disable=None)
+    table = [[seconds(work) for work in contenders.values()] for _ in turns]
     return dict(zip(contenders, map(statistics.median, zip(*table[1:], strict=True)), strict=True))
 
 
 def hardware() -> str:
     cpu = f"{torch.get_num_threads()} {platform.machine()} cores"
-    return f"{torch.cuda.get_device_name() if DEVICE.type == 'cuda' else cpu}, torch {torch.__version__}"
+    name = torch.cuda.get_device_name() if DEVICE.type == "cuda" else cpu
+    if SIMULATED and "simulated" not in name.lower():
+        name = f"simulated {name}"
+    return f"{name}, torch {torch.__version__}"

@@ -70,7 +70,7 @@ def bookkeeping():
     calls, own = len(tightfit.plan_of(model).segments), []
     for _ in range(99):
         with Stopwatch((Traced, "forward"), (Traced, "backward")) as segments:
-            own.append(measure.seconds(lambda: model(**batch).loss.backward()) - segments.seconds)
+            own.append(measure.wall_seconds(lambda: model(**batch).loss.backward()) - segments.seconds)
         model.zero_grad()
     print(
         f"bookkeeping: {sorted(own)[49] / calls * 1e6:.0f} µs for each of {calls} calls; "
@@ -91,7 +91,7 @@ def shapes():
         step(model, batch)
     deciding = ((Governor, name) for name in ("admit", "after_forward", "before_backward"))
     with Stopwatch((Scheduler, "bound"), *deciding) as planning:
-        total = measure.seconds(lambda: [step(model, batch) for batch in batches[10:]])
+        total = measure.wall_seconds(lambda: [step(model, batch) for batch in batches[10:]])
     new = len(set(lengths[10:]) - set(lengths[:10]))
     print(f"planning: {planning.seconds / total:.1%} of {total:.0f} s, with {new} new lengths in 200 steps")
 
@@ -99,7 +99,7 @@ def shapes():
 def _first_step():
     workload = workloads.llama(DEVICE)
     model = tightfit.fit(workload.model, "min", outputs=["loss"], compile=True)
-    print(measure.seconds(partial(step, model, workload.batches[0])))
+    print(measure.wall_seconds(partial(step, model, workload.batches[0])))
 
 
 def start():

@@ -68,9 +68,9 @@ def long_tailed(count: int, most: int) -> list[int]:
     ]
 
 
-def llama(device: torch.device, **changes: object) -> Workload:
+def llama(device: torch.device, length: int | None = None, **changes: object) -> Workload:
     model = built(hf.AutoModelForCausalLM, llama_config(device, **changes), device)
-    return Workload(model, [tokens(model, 4, longest(device))], ("LlamaDecoderLayer",), causal=True)
+    return Workload(model, [tokens(model, 4, length or longest(device))], ("LlamaDecoderLayer",), causal=True)
 
 
 def lora(device: torch.device) -> Workload:
