@@ -7,7 +7,7 @@ CUDA_INSTALLED := $(if $(filter file,$(origin CUDA_PYTHON)),.venv-cuda/installed
 # That Python on a GPU if it finds one, and otherwise on the simulator.
 ON_CUDA := PYTHONPATH="$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH}" PYTHON="$(CUDA_PYTHON)" tools/cudasim/run --unless-gpu
 
-.PHONY: demo test test-cuda lint
+.PHONY: demo test test-cuda gpu-report lint
 
 demo: .venv/installed
 	$(BIN)/python examples/finetune.py --compare $(ARGS)
@@ -17,6 +17,9 @@ test: .venv/installed
 
 test-cuda: $(CUDA_INSTALLED)
 	$(ON_CUDA) -m pytest -m cuda -n 2 -rfEs $(ARGS)
+
+gpu-report: $(CUDA_INSTALLED)
+	$(ON_CUDA) benchmarks/gpu_report.py $(ARGS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .
