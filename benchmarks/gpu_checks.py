@@ -93,9 +93,15 @@ class Subject:
         expected = [self._eagers(*step) for step in steps]
         model = self._workload.twin()
         tightfit.fit(model, budget, outputs=["loss"], compile=compiled, cuda_graphs=case.cuda_graphs)
-        graph, peaks, errors, plans = torch.cuda.CUDAGraph, [], [], []
+        replay, replays, peaks, errors, plans = torch.cuda.CUDAGraph.replay, 0, [], [], []
+
+        def counted_replay(graph: torch.cuda.CUDAGraph) -> None:
+            nonlocal replays
+            replays += 1
+            replay(graph)
+
         try:
-            with mock.patch.object(graph, "replay", autospec=True, side_effect=graph.replay) as replay:
+            with mock.patch.object(torch.cuda.CUDAGraph, "replay", counted_replay):
                 for step, reference in zip(steps, expected, strict=True):
                     model.zero_grad()
                     torch.cuda.reset_peak_memory_stats()
@@ -113,7 +119,7 @@ class Subject:
             max(peaks),
             torch.tensor(errors).max().item(),  # Python's max can drop a NaN
             max(map(offloaded_bytes, plans)),
-            replay.call_count,
+            replays,
             max(plan.floor for plan in plans),
             max(plan.unconstrained for plan in plans),
         )
