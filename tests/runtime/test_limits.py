@@ -114,6 +114,20 @@ def test_the_floor_before_the_first_step_holds_once_workspaces_and_state_exist()
     assert 64 * MiB < max(peaks) <= floor
 
 
+@pytest.mark.parametrize(
+    "kind", [torch.optim.AdamW, torch.optim.NAdam, torch.optim.Adafactor, torch.optim.ASGD]
+)
+@pytest.mark.parametrize("wrap", [lambda optimizer, model: optimizer, tightfit.shard], ids=["plain", "shard"])
+def test_the_floor_before_the_first_step_serves_as_the_budget_of_later_ones(kind, wrap):
+    model, x = with_loss(), rows()
+    optimizer = wrap(kind(model.parameters()), model)
+    floor = tightfit.plan_for(tightfit.fit(model, "min"), x).floor
+    tightfit.fit(model, floor)
+    for _ in range(3):
+        train(model, optimizer, x)
+    assert 0.95 * floor <= tightfit.plan_of(model).floor <= floor
+
+
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize("budget", [None, "70%"])
 def test_a_budget_that_is_measured_is_measured_once(device, budget, monkeypatch):
@@ -183,7 +197,7 @@ def test_several_masks_and_a_graph_for_each_layer_cost_one_wait():
     @torch.compiler.disable(recursive=False)
     def forward(net, x, masks, change):
         for block in net.blocks:
-            x = block(x, *masks)
+            x = block(x.contiguous(), *masks)
             if change:
                 masks[0].data.tril_()
         return x.square().mean()
@@ -193,9 +207,23 @@ def test_several_masks_and_a_graph_for_each_layer_cost_one_wait():
         model(x, masks, change).backward()
 
     net = Net(forward, depth=0, blocks=nn.ModuleList(Layer(16, 16) for _ in range(4))).cuda()
-    (model, twin), x = twins(net, "4GiB", compile=False), models.random(2, 2, 16, 16).cuda()
+    (model, twin), x = twins(net, "4GiB", compile=False), models.random(2, 2, 16, 16).cuda().requires_grad_()
     for change in (True, False, False):
         both(model, twin, lambda each, change=change: step(each, change))
     assert not cudasim.faults(cudasim.counts())
     step(model, False)
     assert cudasim.counts()["syncs"] == 1
+
+
+@pytest.mark.simulator
+def test_a_step_that_fits_only_with_the_room_for_gaps_gets_that_room():
+    with cudasim.card_memory(3 * GiB), cudasim.skipping_values(1 << 16):
+        model, x = tightfit.fit(with_loss().cuda(), compile=False), rows().cuda()
+        model(x)["loss"].backward()
+        usual = tightfit.plan_of(model).budget
+        ballast = torch.empty(usual - torch.cuda.memory_allocated(), dtype=torch.uint8, device="cuda")
+        model(x)["loss"].backward()
+        assert usual < tightfit.plan_of(model).peak <= tightfit.plan_of(model).budget
+        del ballast
+        model(x)["loss"].backward()
+        assert tightfit.plan_of(model).budget == usual

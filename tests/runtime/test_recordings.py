@@ -112,7 +112,7 @@ def test_an_output_without_a_gradient_is_learnt():
 
 def test_pools_count_against_the_budget_and_give_way():
     def step(count):
-        """Returns the allocator's peak, with the idle part of the graphs' pools, which nothing else can use."""
+        """Returns the allocator's peak, with the idle part of the graphs' pools."""
         torch.cuda.reset_peak_memory_stats()
         model.zero_grad()
         model(torch.ones(count << 10, 16, device="cuda")).backward()
@@ -161,5 +161,5 @@ def test_a_failed_recording_leaves_the_stream_the_generator_and_the_allocator_as
 def test_copies_are_recorded_too(compile):
     model, twin = twins(plain_net(depth=32).cuda(), "min", cuda_graphs=True, compile=compile)
     for seed in range(5):
-        both(model, twin, step_of(lambda each, seed: each(rows(1 << 18, seed).cuda()).square().mean(), seed))
+        both(model, twin, step_of(lambda each, seed: each(rows(1 << 14, seed).cuda()).square().mean(), seed))
     assert "CUDA graph" in actions(model)

@@ -33,7 +33,6 @@ ROWS = {
     "eager": Row(False, False, 52.63, 334),
     "checkpointing": Row(True, False, 27.10, 405),
     "compile": Row(False, True, 25.29, 245),
-    "compile+checkpointing": Row(True, True, 10.81, 299),
 }
 
 

@@ -31,7 +31,7 @@ class Governor:
         self._manual = self._fitted.options.manual
         self._spilling = self._fitted.had_to_spill or self._fitted.options.budget.least
         self._unspilled_bytes = 0  # what was left after the last spill
-        self._reconsidered = False  # the device's limit
+        self._pressed = False  # it takes all that the device can give, having no plan that fits in less
         self.ran_short = False  # the allocator did, so the rest of the step is as lean as it can be
 
     def lose_plan(self) -> None:
@@ -61,7 +61,9 @@ class Governor:
         return storage in (self._room or self._measure()).wrapping.covered
 
     def _measure(self) -> Room:
-        self._room = survey(self._scope)
+        room = survey(self._scope, self._pressed)
+        # A limit that a shortage has lowered is for later steps. This one may as well try to finish.
+        self._room = replace(room, budget=self._room.budget) if self.ran_short and self._room else room
         if self._first_resident_bytes is None:
             self._first_resident_bytes = self._room.residents.total
         return self._room
@@ -77,15 +79,15 @@ class Governor:
         return self._evict_a_recording(sparing=None) or self._reconsider()
 
     def _reconsider(self) -> bool:
-        if self._reconsidered or self._room is None:
+        if self._pressed or self._room is None:
             return False
-        self._reconsidered, before = True, self._room.budget
+        self._pressed, before = True, self._room.budget
         self._fitted.limit(self._scope.ledger.device).reconsider()
         return self._measure().budget > before
 
     def after_shortage(self) -> None:
-        self.ran_short = True
         self._fitted.limit(self._scope.ledger.device).lower((self._room or self._measure()).budget)
+        self.ran_short = True
         for rival in self._scope.rivals():
             rival.evict()
         while self._evict_a_recording(sparing=None):
@@ -213,6 +215,9 @@ class Governor:
         if recount or is_first:
             self._measure()
         if is_first and not scope.trial:
+            residents = (self._room or self._measure()).residents
+            limit = self._fitted.limit(scope.ledger.device)
+            limit.notice_state(residents.optimizer_state - residents.foreseen)
             self._expect(bound)
         first = notes.calls - len(bound.sites)
         if self._expected is not None and self._is_expected(notes.entries):
@@ -319,7 +324,7 @@ class Governor:
         record, room = self._scope.notes.record(self._scope.runs(), caller_holds=True), self._measure()
         gradients = list(room.gradients(record.leaves, detained=False))
         verdict = self._judge(record, room, gradients)
-        if verdict is None and not self._scope.spill():
+        if verdict is None and not (self._scope.spill() or self._reconsider()):
             raise self._refusal(record, room, gradients, partial=False)
         return verdict or self.foresee()
 

@@ -2,11 +2,13 @@
 
 import math
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 import torch
 from torch import Tensor, optim
 
+from tightfit.zero.family import Family
 from tightfit.zero.internals import step_without_hooks
 
 _ELEMENTWISE = (
@@ -46,13 +48,14 @@ def classify(optimizer: optim.Optimizer, layout: str, staged: bool) -> Kind:
     name = type(optimizer).__name__
     if layout not in _LAYOUTS:
         raise ValueError(f"shard: layout={layout!r} is not one of {', '.join(map(repr, _LAYOUTS))}")
-    for refused, reason in _REFUSED.items():
-        if isinstance(optimizer, refused):
-            raise TypeError(f"shard: {name} {reason}, so its state cannot be sharded")
+    members = Family(optimizer).members.values()
+    for member, (refused, reason) in product(members, _REFUSED.items()):
+        if isinstance(member, refused):
+            raise TypeError(f"shard: {type(member).__name__} {reason}, so its state cannot be sharded")
     if any(group.get("differentiable") for group in optimizer.param_groups):
         raise ValueError("shard: a step across ranks has no autograd graph; pass differentiable=False")
     # By name, so that other libraries' versions of the two are refused as well.
-    bases = [base.__name__ for base in type(optimizer).__mro__]
+    bases = [base.__name__ for member in members for base in type(member).__mro__]
     if layout == "slices" and any(kind.__name__ in base for kind in _MATRIXWISE for base in bases):
         raise ValueError(
             f'shard: {name} works on whole matrices, so layout="slices" would change its updates; '
@@ -80,15 +83,22 @@ class StateForecast:
         """Return how many elements of state, scalars aside, a parameter of `shape` in `group` will get."""
         if not self._kind.known:
             return 2 * math.prod(shape)  # as Adam, until the first step shows otherwise
-        switches = (bool(group.get(name)) for name in ("momentum", "amsgrad", "centered"))
-        key = (len(shape), *switches)
-        if key not in self._shapes:
-            self._shapes[key] = self._probe(group, len(shape))
         # Each axis of the probe has length 2, so a length of 1 is an axis that the state averages over.
         return sum(
             math.prod(size for size, probed in zip(shape, state, strict=True) if probed == 2)
-            for state in self._shapes[key]
+            for state in self._state_shapes(group, len(shape))
+            if state
         )
+
+    def scalars(self, group: dict[str, Any], ndim: int) -> int:
+        """Return how many tensors without axes, such as a count of steps, such a parameter will get."""
+        return self._state_shapes(group, ndim).count(torch.Size()) if self._kind.known else 1
+
+    def _state_shapes(self, group: dict[str, Any], ndim: int) -> list[torch.Size]:
+        key = (ndim, *(bool(group.get(name)) for name in ("momentum", "amsgrad", "centered")))
+        if key not in self._shapes:
+            self._shapes[key] = self._probe(group, ndim)
+        return self._shapes[key]
 
     def _probe(self, group: dict[str, Any], ndim: int) -> list[torch.Size]:
         param = torch.ones([2] * ndim, device="cpu", dtype=torch.float32)
@@ -97,6 +107,4 @@ class StateForecast:
         twin = type(self._optimizer)([param])  # type: ignore[call-arg]
         twin.param_groups[0].update({**group, **plain, "params": [param]})
         step_without_hooks(twin)
-        return [
-            value.shape for value in twin.state[param].values() if isinstance(value, Tensor) and value.ndim
-        ]
+        return [value.shape for value in twin.state[param].values() if isinstance(value, Tensor)]

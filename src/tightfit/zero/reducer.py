@@ -16,10 +16,11 @@ import itertools
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from operator import not_
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -27,8 +28,10 @@ from torch.autograd.graph import Node
 from torch.utils.hooks import RemovableHandle
 
 from tightfit.zero import gradients
+from tightfit.zero.agreement import first_failure
 from tightfit.zero.collectives import Team
 from tightfit.zero.gradients import Holding, ShardedGradient
+from tightfit.zero.history import refuse_diverged
 from tightfit.zero.internals import accumulator_of, after_backward, will_run
 from tightfit.zero.partition import Bundle, Part
 from tightfit.zero.report import Report
@@ -36,6 +39,7 @@ from tightfit.zero.traffic import Traffic
 
 _reducers: "weakref.WeakSet[Reducer]" = weakref.WeakSet()
 _serials = itertools.count()
+_SHARED = "_tightfit_shared"  # marks an error that has reached the other ranks
 
 
 @dataclass
@@ -75,6 +79,7 @@ class Reducer:
         self._round: _Round | None = None
         self._backward: Callable[[], object] | None = None  # dead if the backward failed
         self._yielded: bool | None = None
+        self._failure: Exception | None = None
         self._detach = weakref.finalize(self, _detach, self._hooks, self._parts, weakref.ref(self))
         _reducers.add(self)
 
@@ -182,7 +187,7 @@ class Reducer:
         if self._ordered:
             ready = [current.queue[index] for index, _ in enumerate(itertools.takewhile(not_, waiting))]
         else:
-            anywhere = self._team.any(waiting) if current.queue else []
+            anywhere = self._team.channel.any(waiting) if current.queue else []
             ready = list(itertools.compress(current.queue, map(not_, anywhere)))
         for bundle in ready:
             current.queue.remove(bundle)
@@ -206,6 +211,8 @@ class Reducer:
         self._traffic.drain()
         for work in current.announcement:
             work.wait()
+        if self._team.channel.any([self._failure is not None])[0]:
+            self._fail_together()
         if self.stage == 1:
             dropped = [param for param in current.holdings if param.grad is None]
             current.holdings.clear()  # so that each shard goes as soon as its whole gradient has come
@@ -222,13 +229,55 @@ class Reducer:
                 "shard: a later call to shard took over parameters of this optimizer; "
                 "a parameter can be in one sharded optimizer at a time"
             )
-        self.finish_backward()
-        while (report := self._exchange_reports()).in_backward:
-            self._close(self._open([]))
+        report = self._catch_up(rewriting=False)
+        self._require_same_gradients(report)
         return self._conclude(report)
 
-    def _exchange_reports(self) -> Report:
-        return Report.of(self._bundles, self._arrivals).merged(self._team)
+    def meet(self) -> None:
+        """Return when every rank has run a method of the wrapped optimizer that writes weights."""
+        self._catch_up(rewriting=True)
+
+    def abandon(self, error: Exception) -> None:
+        self._failure = error
+        try:
+            # If the others are gone, `error` is still the cause to report.
+            with suppress(type(error), RuntimeError):
+                self._catch_up(rewriting=False)
+        finally:
+            self._failure = None
+
+    def _fail_together(self) -> NoReturn:
+        for param in self._nodes:
+            param.grad = None
+        raise first_failure(self._team, self._failure)
+
+    def _catch_up(self, rewriting: bool) -> Report:
+        self.finish_backward()
+        while (report := self._exchange_reports(rewriting)).in_backward:
+            self._close(self._open([]))
+        if report.failed:
+            self._fail_together()
+        if report.rewriting and report.settling:
+            raise RuntimeError(
+                "shard: a method of the optimizer, such as eval() or train(), wrote weights on some ranks "
+                "only, so their weights now differ; call it on every rank, and restart from a checkpoint"
+            )
+        return report
+
+    def _require_same_gradients(self, report: Report) -> None:
+        if report.in_step:
+            return
+        # A gradient that is whole on only some ranks is about to be sharded on all, and compares as that.
+        for bundle in itertools.compress(self._bundles, report.sharded):
+            for param in (param for param in bundle.params if param.grad is not None):
+                self._take_over(param)
+        if diverged := self._exchange_reports().diverged(list(self._bundle_of), self._team):
+            raise refuse_diverged(self._names[diverged[0]])
+
+    def _exchange_reports(self, rewriting: bool = False) -> Report:
+        return Report.of(self._bundles, self._arrivals, self._failure is not None, rewriting).merged(
+            self._team
+        )
 
     def _adopt_order(self, report: Report) -> None:
         active = [index for index, trainable in enumerate(report.trainable) if trainable]
@@ -236,7 +285,7 @@ class Reducer:
         self._ordered = True
 
     def _conclude(self, report: Report) -> set[Tensor]:
-        params = [param for bundle in self._bundles for param in bundle.params]
+        params = list(self._bundle_of)
         if report.sparse:
             raise gradients.refuse_sparse(self._names[params[report.sparse - 1]])
         if any(report.ready_at):
@@ -266,6 +315,19 @@ class Reducer:
             for tensor in gradients.tensors_in(param.grad):
                 torch._amp_foreach_non_finite_check_and_unscale_([tensor], found_inf, inverse_scale)
         self._team.maximum_(found_inf)
+
+
+def end_step(weights: Iterable[Tensor], error: Exception) -> None:
+    """Raise `error`, which this rank is about to raise, on the others that train `weights` too.
+
+    They raise it as their backward ends, or else in `step`, and this call returns only then. With several
+    sharded optimizers it does nothing, since which of them the other ranks wait for first is not known.
+    """
+    weights = set(weights)
+    reducers = [each for each in _reducers if not each.resting and not weights.isdisjoint(each._nodes)]
+    if len(reducers) == 1 and not vars(error).get(_SHARED):
+        vars(error)[_SHARED] = True
+        reducers[0].abandon(error)
 
 
 def _relay(method: "weakref.WeakMethod[Any]", param: "weakref.ref[Tensor]", *_: Any) -> None:
