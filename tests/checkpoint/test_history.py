@@ -1,3 +1,5 @@
+import contextlib
+import errno
 import os
 import shutil
 import threading
@@ -10,6 +12,8 @@ from checkpoint.support import MANIFEST, data_files, flip, forge
 import tightfit
 from tightfit import CheckpointError
 from tightfit.checkpoint import commit
+from tightfit.checkpoint.errors import failing_as
+from tightfit.checkpoint.folders import LocalFolder
 
 
 def save_all(parent, *names):
@@ -141,3 +145,80 @@ def test_copies_keep_their_order(tmp_path):
 def test_keep_must_be_a_count(tmp_path, keep):
     with pytest.raises(ValueError, match="prune: keep"):
         tightfit.prune(tmp_path, keep)
+
+
+def falter(monkeypatch, target, times, method="read"):
+    """Have the storage fail that many times on the folder `target`."""
+    real, failures = getattr(LocalFolder, method), iter(range(times))
+
+    def failing(folder, *args):
+        if folder.location == target and next(failures, None) is not None:
+            with failing_as(f"cannot list {folder}") if method == "sizes" else contextlib.nullcontext():
+                raise OSError(errno.EIO, "Input/output error")
+        return real(folder, *args)
+
+    monkeypatch.setattr(LocalFolder, method, failing)
+
+
+@pytest.mark.parametrize("method", ["read", "sizes"])
+def test_one_input_error_changes_nothing(tmp_path, monkeypatch, method):
+    save_all(tmp_path, "a", "b")
+    os.utime(tmp_path / "b" / MANIFEST, (0, 0))
+    falter(monkeypatch, tmp_path / "b", 1, method)
+    assert tightfit.latest(tmp_path) == tmp_path / "b"
+    falter(monkeypatch, tmp_path / "b", 1, method)
+    tightfit.prune(tmp_path, keep=1)
+    assert names_in(tmp_path) == ["b"]
+
+
+@pytest.mark.parametrize("method", ["read", "sizes"])
+def test_what_cannot_be_read_is_neither_passed_over_nor_removed(tmp_path, monkeypatch, method):
+    save_all(tmp_path, "a", "b", "c")
+    falter(monkeypatch, tmp_path / "c", 100, method)
+    with pytest.raises(CheckpointError, match=r"(?s)cannot tell which.*/c.*Input/output error"):
+        tightfit.latest(tmp_path)
+    with pytest.warns(UserWarning, match="/c alone.*Input/output error"):
+        tightfit.prune(tmp_path, keep=1)
+    assert names_in(tmp_path) == ["b", "c"]
+
+
+@pytest.mark.parametrize("damaged", ["a", "b"])
+@pytest.mark.parametrize("file_time", [0, 2**32])
+def test_a_damaged_manifest_keeps_its_place_whatever_its_file_time(tmp_path, damaged, file_time):
+    save_all(tmp_path, "a", "b")
+    flip(tmp_path / damaged / MANIFEST, 100)
+    os.utime(tmp_path / damaged / MANIFEST, (file_time, file_time))
+    assert tightfit.latest(tmp_path) == tmp_path / "b"
+
+
+def test_a_damaged_manifest_of_unknown_age_is_not_passed_over(tmp_path):
+    tightfit.save(tmp_path / "a", {"step": 1})
+    save_all(tmp_path, "b")
+    flip(tmp_path / "a" / MANIFEST, 100)
+    assert tightfit.latest(tmp_path) == tmp_path / "a"
+
+
+@pytest.mark.parametrize("place", ["local", "memory"])
+def test_a_save_comes_after_a_neighbour_whose_clock_was_ahead(tmp_path, monkeypatch, place):
+    parent = tmp_path if place == "local" else f"memory://{tmp_path.name}"
+    with monkeypatch.context() as other_machine:
+        other_machine.setattr(commit, "_newest_seen_ns", time.time_ns() + 3600 * 10**9)
+        tightfit.save(f"{parent}/b", {"step": 1})
+    monkeypatch.setattr(commit, "_newest_seen_ns", 0)
+    tightfit.save(f"{parent}/a", {"step": 2})
+    tightfit.prune(parent, keep=1)
+    assert tightfit.load(tightfit.latest(parent)) == {"step": 2}
+
+
+def test_latest_finds_the_checkpoint_that_replaces_one_while_it_looks(tmp_path, monkeypatch):
+    save_all(tmp_path, "a")
+
+    def children(folder, real=LocalFolder.children):
+        listed = real(folder)
+        monkeypatch.undo()
+        save_all(tmp_path, "b")
+        tightfit.prune(tmp_path, keep=1)
+        return listed
+
+    monkeypatch.setattr(LocalFolder, "children", children)
+    assert tightfit.latest(tmp_path) == tmp_path / "b"

@@ -12,6 +12,7 @@ import time
 import warnings
 from collections.abc import Iterable
 
+from tightfit.checkpoint.claims import Claim
 from tightfit.checkpoint.errors import CheckpointError, failing_as, refuse_if
 from tightfit.checkpoint.folders import Folder
 from tightfit.checkpoint.manifest import MANIFEST, OUR_FILE, Manifest, read_manifest, serialize, size_faults
@@ -43,9 +44,12 @@ def ids_of(names: Iterable[str]) -> dict[str, str]:
     return {name: match["id"] for name in names if (match := OUR_FILE.fullmatch(name))}
 
 
-def clear_debris(folder: Folder) -> None:
+def start_ns(save_id: str) -> int:
+    return int(save_id[:16], 16)
+
+
+def clear_debris(folder: Folder, sizes: dict[str, int]) -> None:
     """Remove what unfinished saves left, which may be the very space that this one needs."""
-    sizes = folder.sizes()
     debris = set(ids_of(sizes))
     if MANIFEST in sizes:
         try:
@@ -60,10 +64,12 @@ def clear_debris(folder: Folder) -> None:
         folder.remove(name)
 
 
-def stage(folder: Folder, manifest: Manifest) -> None:
+def stage(folder: Folder, manifest: Manifest, claim: Claim) -> None:
     """Do everything that comes before the commit and can fail."""
+    sizes = folder.sizes()
+    taken = [] if claim.name in sizes else [f"another process has taken over {folder}"]
     refuse_if(
-        size_faults(folder, manifest.files, folder.sizes()),
+        taken + size_faults(folder, manifest.files, sizes),
         "nothing was committed; every rank must see the same folder, and no other job may write to it",
     )
     data = serialize(manifest)
@@ -73,16 +79,16 @@ def stage(folder: Folder, manifest: Manifest) -> None:
         folder.sync()
 
 
-def publish(folder: Folder, manifest: Manifest) -> None:
+def publish(folder: Folder, manifest: Manifest, claim: Claim) -> None:
     """Commit the staged manifest, and remove the checkpoint that it replaces."""
     with failing_as(f"cannot commit {folder}/{MANIFEST}, which is either the old one or the new"):
         folder.rename(_staged_name(manifest), MANIFEST)
         folder.sync()
     try:
         with failing_as("cannot remove the old files"):
-            for name, save_id in ids_of(folder.sizes()).items():
-                if save_id != manifest.id:
-                    folder.remove(name)
+            # Files that are newer than the claim belong to a save that began after this one.
+            for name in ids_of(claim.sizes.keys() & folder.sizes().keys()):
+                folder.remove(name)
     except CheckpointError as error:
         warnings.warn(f"{folder} is saved, but {error}; the next save will try again", stacklevel=2)
 

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from tightfit.checkpoint import commit
 from tightfit.checkpoint.datafile import write_data_file
 from tightfit.checkpoint.dtypes import can_load, short_name
 from tightfit.checkpoint.errors import CheckpointError, failing_as, first_few, refuse_if
@@ -34,14 +33,13 @@ def reshard(reader: Reader, folder: Folder, policy: Policy, progress: Progress) 
         raise CheckpointError(f"{folder} already holds a checkpoint; remove it or give another destination")
     old = reader.manifest
     pieces = [Piece(key, t.dtype, t.shape, *whole(t.shape)) for key, t in old.tensors.items() if t.nbytes]
-    save_id = commit.new_id()
 
-    def manifest_of(files: list[DataFile]) -> Manifest:
+    def manifest_of(save_id: str, files: list[DataFile]) -> Manifest:
         # The commit time stays: an old step must not become the latest by being rearranged.
         return replace(old, id=save_id, policy=description_of(policy), files=files)
 
     files = apply_policy(policy, pieces)
-    write_checkpoint(Team(), folder, save_id, files, lambda p: _counted(reader, p, progress), manifest_of)
+    write_checkpoint(Team(), folder, files, lambda p: _counted(reader, p, progress), manifest_of)
 
 
 class Export:

@@ -12,7 +12,8 @@ from xxhash import xxh3_64, xxh3_64_hexdigest
 
 from tightfit.checkpoint.dtypes import DTYPE_NAMES
 from tightfit.checkpoint.errors import CheckpointError, failing_as
-from tightfit.checkpoint.folders import Folder, Write
+from tightfit.checkpoint.folders import Folder
+from tightfit.checkpoint.local import Write
 from tightfit.checkpoint.manifest import BLOCK_BYTES, MAX_HEADER_BYTES, DataFile, StoredPiece
 from tightfit.checkpoint.pieces import Piece
 

@@ -1,4 +1,4 @@
-"""The one exception that checkpoint faults raise."""
+"""The exception that checkpoint faults raise."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -6,6 +6,10 @@ from contextlib import contextmanager
 
 class CheckpointError(RuntimeError):
     """A checkpoint could not be saved, found, trusted or loaded. The message names the cause."""
+
+
+class Unreadable(CheckpointError):
+    """The storage failed, which says nothing about the file itself."""
 
 
 def refuse_if(problems: Sequence[str], heading: str) -> None:
@@ -20,7 +24,7 @@ def first_few(names: Sequence[str], most: int = 5) -> str:
 
 
 @contextmanager
-def failing_as(what: str) -> Iterator[None]:
+def failing_as(what: str, kind: type[CheckpointError] = CheckpointError) -> Iterator[None]:
     """Turn any failure into a `CheckpointError` that starts with `what`.
 
     Storage clients and users' own code raise types of their own, so nothing narrower will do.
@@ -30,4 +34,4 @@ def failing_as(what: str) -> Iterator[None]:
     except CheckpointError:
         raise
     except Exception as error:
-        raise CheckpointError(f"{what}: {type(error).__name__}: {error}") from error
+        raise kind(f"{what}: {type(error).__name__}: {error}") from error

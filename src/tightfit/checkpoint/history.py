@@ -3,21 +3,15 @@
 import warnings
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
-from tightfit.checkpoint import background as pending
-from tightfit.checkpoint import commit
-from tightfit.checkpoint.errors import CheckpointError, failing_as
+from tightfit.checkpoint import claims, commit
+from tightfit.checkpoint.errors import CheckpointError, failing_as, refuse_if
 from tightfit.checkpoint.folders import Folder, Location, folder_at
-from tightfit.checkpoint.manifest import MANIFEST, read_commit_time, read_manifest, size_faults
+from tightfit.checkpoint.manifest import MANIFEST, read_manifest, size_faults
+from tightfit.checkpoint.neighbours import Entry, entries_in, look_at
 
-
-@dataclass(frozen=True)
-class _Entry:
-    folder: Folder
-    committed_ns: int
-    sizes: dict[str, int]
+_MOST_SURVEYS = 10
 
 
 def latest(folder: Location) -> Path | str | None:
@@ -25,9 +19,10 @@ def latest(folder: Location) -> Path | str | None:
 
     A local folder gives a `Path`, and a URL a `str`. Unfinished saves are passed over. Damaged
     checkpoints are not, so that `load` reports them and a job never goes back in time unnoticed.
+    For the same reason, a folder that cannot be read is a `CheckpointError`.
     """
     parent = folder_at(folder)
-    entries, _ = _survey(parent)
+    entries = [entry for entry in settled_entries_in(parent) if entry.committed_ns is not None]
     if not entries and MANIFEST in parent.sizes():
         # None would have the job start afresh, and then save over it.
         raise CheckpointError(
@@ -36,96 +31,103 @@ def latest(folder: Location) -> Path | str | None:
     return entries[0].folder.location if entries else None
 
 
+def settled_entries_in(parent: Folder) -> list[Entry]:
+    """`entries_in`, for whoever must not miss the newest checkpoint."""
+    # Another process may commit in a folder that has been looked at, and then prune one that has not.
+    before = None
+    for _ in range(_MOST_SURVEYS):
+        entries = entries_in(parent)
+        refuse_if(
+            [str(entry.failure) for entry in entries if entry.failure],
+            f"cannot tell which checkpoint in {parent} is the newest; try again, or pass one's path",
+        )
+        seen = [(entry.folder.name, entry.committed_ns) for entry in entries]
+        if seen == before or all(committed_ns is not None for _, committed_ns in seen):
+            break
+        before = seen
+    return entries
+
+
 def prune(folder: Location, keep: int) -> None:
     """Remove all but the `keep` most recently committed checkpoints directly inside `folder`.
 
     Only tightfit's own files are removed, and then the folders that this leaves empty. A checkpoint
     with an unreadable manifest or a missing file does not count toward `keep`. One rank or all may
-    call it, and it does not disturb a save in progress.
+    call it, or another process, and it does not disturb a save in progress.
     """
     if type(keep) is not int or keep < 1:
         raise ValueError(f"prune: keep must be an int of at least 1, not {keep!r}")
-    entries, unfinished = _survey(folder_at(folder))
-    kept: list[str] = []
+    entries = entries_in(folder_at(folder))
+    for entry in beyond(keep, entries):
+        remove_if_unchanged(entry)
+    newest_ns = max((entry.committed_ns or 0 for entry in entries if not entry.damage), default=0)
     for entry in entries:
-        with failing_as(f"cannot prune {entry.folder}"):
-            if len(kept) < keep:
-                kept += _id_if_whole(entry)
-            elif not pending.is_writing(entry.folder.identity):
-                _remove(entry)
-    for child, ids in unfinished:
-        # One job's saves follow each other, so one that began before a committed save is dead.
-        if kept and max(ids.values()) < kept[0] and not pending.is_writing(child.identity):
-            with failing_as(f"cannot prune {child}"):
-                if MANIFEST not in child.sizes():
-                    _remove_files(child, ids)
+        ids = commit.ids_of(entry.sizes).values()
+        has_debris = entry.committed_ns is None and not entry.failure and has_our_files(entry.sizes)
+        # Not every writer has a claim to show: a copy from another disk has none.
+        if has_debris and max(map(commit.start_ns, ids), default=0) < newest_ns:
+            remove_if_unchanged(entry)
 
 
-def committed(folder: Location) -> list[Path | str]:
-    """Return the committed checkpoints directly inside `folder`, newest first."""
-    return [entry.folder.location for entry in _survey(folder_at(folder))[0]]
+def has_our_files(names: Iterable[str]) -> bool:
+    return any(name == MANIFEST or commit.ids_of([name]) or claims.CLAIM.fullmatch(name) for name in names)
+
+
+def beyond(keep: int, entries: list[Entry]) -> list[Entry]:
+    """Return the checkpoints that are certain to be older than `keep` whole ones."""
+    older, kept = [], 0
+    for entry in entries:
+        if fault := entry.failure or entry.damage or (kept < keep and fault_of(entry)):
+            # A rank that saw a newer commit may have pruned it meanwhile.
+            if entry.failure or look_at(entry.folder).committed_ns == entry.committed_ns:
+                warnings.warn(
+                    f"prune leaves {entry.folder} alone and does not count it: {fault}", stacklevel=3
+                )
+        elif entry.committed_ns is not None and (kept := kept + 1) > keep:
+            older.append(entry)
+    return older
+
+
+def fault_of(entry: Entry) -> str | None:
+    """Return what is wrong with a committed checkpoint's manifest, or with the lengths of its files."""
+    if entry.committed_ns is None:
+        return None
+    try:
+        sizes = entry.folder.sizes()
+        return next(iter(size_faults(entry.folder, read_manifest(entry.folder, sizes).files, sizes)), None)
+    except CheckpointError as error:
+        return str(error)
 
 
 def remove(path: Location) -> None:
     """Remove the checkpoint at `path`, if any: tightfit's own files, and the folder if that is all."""
-    folder = folder_at(path)
-    with failing_as(f"cannot remove {folder}"):
-        _remove_checkpoint(folder, folder.sizes())
+    entry = look_at(folder_at(path))
+    if entry.failure:
+        raise CheckpointError(f"cannot remove {entry.folder}: {entry.failure}") from entry.failure
+    if has_our_files(entry.sizes):
+        remove_if_unchanged(entry)
 
 
-def _survey(parent: Folder) -> tuple[list[_Entry], list[tuple[Folder, dict[str, str]]]]:
-    """Return the committed checkpoints, newest first, and the folders with only debris."""
-    entries, unfinished = [], []
-    for child in parent.children():
-        sizes = child.sizes()
-        if MANIFEST not in sizes:
-            if ids := commit.ids_of(sizes):
-                unfinished.append((child, ids))
-            continue
-        with failing_as(f"cannot read {child}/{MANIFEST}"):
-            try:
-                entries.append(_Entry(child, read_commit_time(child, sizes), sizes))
-            except CheckpointError:
-                with suppress(FileNotFoundError):  # another rank has just pruned it
-                    entries.append(_Entry(child, child.modified_ns(MANIFEST), sizes))
-    entries.sort(key=lambda entry: (entry.committed_ns, str(entry.folder)), reverse=True)
-    return entries, unfinished
-
-
-def _id_if_whole(entry: _Entry) -> list[str]:
-    try:
-        sizes = entry.folder.sizes()
-        manifest = read_manifest(entry.folder, sizes)
-        for fault in size_faults(entry.folder, manifest.files, sizes):
-            raise CheckpointError(fault)
-    except CheckpointError as error:
-        if MANIFEST in entry.folder.sizes():  # otherwise a rank that saw a newer commit has pruned it
-            warnings.warn(f"prune leaves {entry.folder} alone and does not count it: {error}", stacklevel=3)
-        return []
-    return [manifest.id]
-
-
-def _remove(entry: _Entry) -> None:
+def remove_if_unchanged(entry: Entry) -> bool:
+    """Remove our files from the entry's folder, unless a save is running there or has committed since."""
     folder = entry.folder
-    try:
-        if read_commit_time(folder, entry.sizes) != entry.committed_ns:
-            return  # saved again since the survey
-    except CheckpointError as error:
-        if MANIFEST in folder.sizes():
-            warnings.warn(f"prune leaves {folder} alone: {error}", stacklevel=3)
-        return
-    _remove_checkpoint(folder, entry.sizes)
-
-
-def _remove_checkpoint(folder: Folder, names: Iterable[str]) -> None:
-    # The manifest goes first, so that a kill leaves debris and never a checkpoint with holes.
-    folder.remove(MANIFEST)
-    with suppress(FileNotFoundError):
-        folder.sync()
-    _remove_files(folder, commit.ids_of(names))
-
-
-def _remove_files(folder: Folder, names: Iterable[str]) -> None:
-    for name in names:
-        folder.remove(name)
-    folder.remove_if_empty()
+    with failing_as(f"cannot remove {folder}"):
+        with claims.removing(folder) as claim:
+            if claim is None:
+                return False
+            now = look_at(folder)
+            if now.failure or now.committed_ns not in (None, entry.committed_ns):
+                return False
+            if not claim.has_time_to_remove:
+                warnings.warn(f"{folder} is not removed, since the storage took too long", stacklevel=3)
+                return False
+            # The manifest goes first, so that a kill leaves debris and never a checkpoint with holes.
+            if MANIFEST in now.sizes:
+                folder.remove(MANIFEST)
+        with suppress(FileNotFoundError):
+            folder.sync()
+        # No later save uses these names, so it need not wait while they go.
+        for name in commit.ids_of(claim.sizes):
+            folder.remove(name)
+        folder.remove_if_empty()
+    return True

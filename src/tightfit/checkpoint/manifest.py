@@ -14,7 +14,7 @@ from xxhash import xxh3_64_hexdigest
 
 from tightfit.checkpoint import tree
 from tightfit.checkpoint.dtypes import DTYPE_NAMES, DTYPES
-from tightfit.checkpoint.errors import CheckpointError, failing_as
+from tightfit.checkpoint.errors import CheckpointError, Unreadable, failing_as
 from tightfit.checkpoint.folders import Folder
 from tightfit.checkpoint.pieces import Box, Piece, Shape, contains, tiling_fault, whole
 from tightfit.device.sizes import format_size
@@ -32,6 +32,7 @@ OUR_FILE = re.compile(r"tightfit-(?P<id>[0-9a-f]{24})(-r[0-9]{5,}-[0-9]{5,}\.saf
 
 _FIRST_LINE = '{{"format":"tightfit","version":{},"checksum":"{}",\n'
 _CLAIMED_VERSION = re.compile(rb'"version":\s*(\d{1,9})')
+_CLAIMED_TIME = re.compile(rb'"committed_ns":\s*(\d{1,19})[,\s]')
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,6 +113,12 @@ def read_commit_time(folder: Folder, sizes: dict[str, int]) -> int:
         return _count(_read_json(folder, sizes)["committed_ns"], "committed_ns")
 
 
+def peek_commit_time(folder: Folder) -> int | None:
+    """Return the commit time if the manifest's first bytes give it. Nothing has been checked."""
+    claimed = _CLAIMED_TIME.search(folder.read(MANIFEST, 256))
+    return int(claimed[1]) if claimed else None
+
+
 def size_faults(folder: Folder, files: list[DataFile], sizes: dict[str, int]) -> list[str]:
     """Name each of `files` that is missing or has the wrong length."""
     return [
@@ -134,7 +141,7 @@ def _read_json(folder: Folder, sizes: dict[str, int]) -> Any:
         raise CheckpointError(
             f"{where} has {format_size(sizes[MANIFEST])}, over the limit of {format_size(MAX_MANIFEST_BYTES)}"
         )
-    with failing_as(f"cannot read {where}"):
+    with failing_as(f"cannot read {where}", Unreadable):
         data = folder.read(MANIFEST, MAX_MANIFEST_BYTES if sizes[MANIFEST] else 0)
     # A later version may be checked in another way, so its number comes first.
     claimed = _CLAIMED_VERSION.search(data[:128])

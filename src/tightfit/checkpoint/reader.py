@@ -13,7 +13,8 @@ import torch
 from xxhash import xxh3_64_hexdigest
 
 from tightfit.checkpoint.errors import CheckpointError, failing_as, refuse_if
-from tightfit.checkpoint.folders import Folder, ReadInto
+from tightfit.checkpoint.folders import Folder
+from tightfit.checkpoint.local import ReadInto
 from tightfit.checkpoint.manifest import (
     BLOCK_BYTES,
     CHECKSUM_DIGITS,

@@ -41,11 +41,11 @@ def save(
         job = _Save(team, ByRank() if policy is None else policy)
         with collector_paused():
             keys = team.agree("save (describing the state)", lambda: job.describe(path, state), job.survey)
-            save_id, given = team.agree("save (comparing replicas)", lambda: job.fingerprints(keys), job.deal)
+            given = team.agree("save (comparing replicas)", lambda: job.fingerprints(keys), job.deal)
             team.together("save (applying the policy)", lambda: job.arrange(given, snapshot=background))
         if background:
-            return pending.start(lambda: job.write(save_id), job.folder.identity)
-        job.write(save_id)
+            return pending.start(job.write, job.folder.identity)
+        job.write()
         return SaveHandle()
 
 
@@ -92,10 +92,9 @@ class _Save:
         shares, prints = self._collected.shares, Fingerprints()
         return {key: [prints.of(small_parts(tensor)) for _, tensor in shares[key].parts] for key in keys}
 
-    def deal(self, fingerprints: list[dict[str, list[int]]]) -> list[tuple[str, list[Assignment]]]:
+    def deal(self, fingerprints: list[dict[str, list[int]]]) -> list[list[Assignment]]:
         self._layout = self._survey.layout(fingerprints)
-        save_id = commit.new_id()
-        return [(save_id, assignments) for assignments in self._layout.assignments]
+        return self._layout.assignments
 
     def arrange(self, assignments: list[Assignment], snapshot: bool) -> None:
         pieces = [assignment.piece for assignment in assignments]
@@ -109,18 +108,18 @@ class _Save:
         # A background save must not keep the live tensors from being freed.
         del self._collected
 
-    def write(self, save_id: str) -> None:
+    def write(self) -> None:
         def source(piece: Piece) -> Iterator[memoryview]:
             return host_bytes(_view(self._data[piece.key], piece))
 
-        def manifest_of(files: list[DataFile]) -> Manifest:
+        def manifest_of(save_id: str, files: list[DataFile]) -> Manifest:
             layout, policy = self._layout, description_of(self._policy)
             return Manifest(
                 save_id, commit.now_ns(), self._team.size, policy, layout.state, layout.tensors, files
             )
 
         try:
-            write_checkpoint(self._team, self.folder, save_id, self._files, source, manifest_of)
+            write_checkpoint(self._team, self.folder, self._files, source, manifest_of)
         finally:
             # A stored error's traceback keeps this object alive.
             self._data.clear()

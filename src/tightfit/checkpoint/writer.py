@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 
-from tightfit.checkpoint import commit
+from tightfit.checkpoint import claims, commit, neighbours
 from tightfit.checkpoint.datafile import Source, write_data_file
 from tightfit.checkpoint.errors import failing_as
 from tightfit.checkpoint.folders import Folder
@@ -19,21 +19,22 @@ _FILES_AT_ONCE = 2
 def write_checkpoint(
     team: Team,
     folder: Folder,
-    save_id: str,
     files: Sequence[Sequence[Piece]],
     source: Source,
-    manifest_of: Callable[[list[DataFile]], Manifest],
+    manifest_of: Callable[[str, list[DataFile]], Manifest],
 ) -> None:
-    """Write this rank's `files`. Rank 0 calls `manifest_of` with those of all ranks."""
+    """Write this rank's `files`. Rank 0 calls `manifest_of` with the save's id and all ranks' files."""
     publishing = False
+    claim: claims.Claim
     stopped = threading.Event()
 
-    def prepare() -> None:
+    def prepare(_: list[None]) -> list[str]:
+        nonlocal claim
         with failing_as(f"cannot write to {folder}"):
-            folder.make()
-            if team.rank == 0:
-                lock.enter_context(folder.locked())
-                commit.clear_debris(folder)
+            claim = lock.enter_context(claims.saving(folder))
+            commit.clear_debris(folder, claim.sizes)
+        neighbours.observe_commits_beside(folder)
+        return [commit.new_id()] * team.size
 
     def until_stopped(piece: Piece) -> Iterator[memoryview]:
         for view in source(piece):
@@ -46,6 +47,10 @@ def write_checkpoint(
         return write_data_file(folder, name, files[number], until_stopped)
 
     def write_all() -> list[DataFile]:
+        if team.rank:
+            # If it does not see rank 0's folder, the commit says so, which a failed write could not.
+            with failing_as(f"cannot write to {folder}"):
+                folder.make()
         with ThreadPoolExecutor(_FILES_AT_ONCE, "tightfit-write") as pool:
             try:
                 return list(pool.map(write_one, range(len(files))))
@@ -54,16 +59,16 @@ def write_checkpoint(
 
     def conclude(written: list[list[DataFile]]) -> list[None]:
         nonlocal publishing
-        manifest = manifest_of([file for of_rank in written for file in of_rank])
-        commit.stage(folder, manifest)
+        manifest = manifest_of(save_id, [file for of_rank in written for file in of_rank])
+        commit.stage(folder, manifest, claim)
         publishing = True
-        commit.publish(folder, manifest)
+        commit.publish(folder, manifest, claim)
         # Before any rank returns: it may go straight on to prune this folder.
         lock.close()
         return [None] * team.size
 
     with ExitStack() as lock:
-        team.together("save (preparing the folder)", prepare)
+        save_id = team.agree("save (preparing the folder)", lambda: None, prepare)
         try:
             team.agree("save (writing)", write_all, conclude)
         except BaseException:

@@ -20,8 +20,10 @@ from torch import Tensor, nn
 
 from tightfit.checkpoint import history
 from tightfit.checkpoint.errors import CheckpointError
+from tightfit.checkpoint.folders import folder_at
 from tightfit.checkpoint.loading import load
 from tightfit.checkpoint.manifest import MANIFEST
+from tightfit.checkpoint.neighbours import Entry, entries_in
 from tightfit.checkpoint.policies import Policy
 from tightfit.checkpoint.saving import save
 from tightfit.checkpoint.team import everyone
@@ -215,19 +217,22 @@ class Trainer(transformers.Trainer):
         limit, best = self.args.save_total_limit, self.state.best_model_checkpoint
         if not self.args.should_save or limit is None or limit <= 0:
             return
-        older = _checkpoints_in(run)[1:]
-        others = [folder for folder in older if best is None or folder.resolve() != Path(best).resolve()]
-        protected = 1 + len(older) - len(others)
-        for folder in others[max(0, limit - protected) :]:
-            history.remove(folder)
-            shutil.rmtree(folder)
+        entries = [entry for entry in entries_in(folder_at(run)) if _is_our_step(entry)]
+        spared = [entry for entry in entries if best and entry.folder.identity == os.path.realpath(best)]
+        keep = limit - len(spared)
+        if spared != entries[:1]:
+            keep = max(keep, 1)
+        for entry in history.beyond(keep, [entry for entry in entries if entry not in spared]):
+            if history.remove_if_unchanged(entry):
+                shutil.rmtree(entry.folder.location)
 
     # Resuming
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         """`resume_from_checkpoint=True` takes the checkpoint in `output_dir` that was committed last."""
         if resume_from_checkpoint is True:
-            found = _checkpoints_in(Path(str(self.args.output_dir)))
+            entries = history.settled_entries_in(folder_at(str(self.args.output_dir)))
+            found = [entry.folder.location for entry in entries if _is_our_step(entry)]
             if not found:
                 raise CheckpointError(
                     f"Trainer: {self.args.output_dir} has no complete tightfit checkpoint to resume from; "
@@ -277,11 +282,10 @@ def _is_ours(folder: str | Path) -> bool:
     return Path(folder, MANIFEST).exists() and not Path(folder, OPTIMIZER_NAME).exists()
 
 
-def _checkpoints_in(run: Path) -> list[Path]:
-    """Newest first. Whatever else the user has saved there is not ours to resume from or remove."""
-    prefix = f"{PREFIX_CHECKPOINT_DIR}-"
-    folders = filter(_is_ours, map(Path, history.committed(run)))
-    return [path for path in folders if path.name.startswith(prefix) and path.name[len(prefix) :].isdigit()]
+def _is_our_step(entry: Entry) -> bool:
+    """Whatever else the user has saved there is not ours to resume from or remove."""
+    prefix, _, step = entry.folder.name.partition("-")
+    return prefix == PREFIX_CHECKPOINT_DIR and step.isdigit() and _is_ours(entry.folder.location)
 
 
 def _require_resumable(folder: Path) -> None:
