@@ -235,6 +235,50 @@ def test_an_overwritten_folder_never_resumes_the_run_that_was_there_before(stock
         train(tmp_path, tmp_path / "checkpoint-2")
 
 
+def files_under(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("resume", [tightfit.latest, lambda _: True], ids=["latest", "True"])
+def test_a_stock_runs_folder_is_resumed_and_kept(stock, tmp_path, resume):
+    for name in ("checkpoint-3", "checkpoint-4"):
+        shutil.copytree(stock.folder / name, tmp_path / name)
+    before = files_under(tmp_path)
+    assert_same_run(train(tmp_path, resume(tmp_path), save_total_limit=1), stock)
+    assert before.items() <= files_under(tmp_path).items()
+    assert names_in(tmp_path) == ["checkpoint-3", "checkpoint-4", "checkpoint-6"]
+    assert tightfit.latest(tmp_path) == tmp_path / "checkpoint-6"
+
+
+@pytest.mark.parametrize("model_only", [False, True])
+def test_a_fresh_run_removes_and_overwrites_nothing_of_a_stock_run(stock, tmp_path, model_only):
+    for name in ("checkpoint-2", "checkpoint-6"):
+        shutil.copytree(stock.folder / name, tmp_path / name)
+    best = {"eval_strategy": "steps", "metric_for_best_model": "loss", "greater_is_better": True}
+    with pytest.warns(UserWarning, match="checkpoint-2 was not tightfit's, and is now"):
+        train(
+            tmp_path, max_steps=3, learning_rate=0.02, save_total_limit=1, save_only_model=model_only, **best
+        )
+    assert names_in(tmp_path) == ["checkpoint-1", "checkpoint-6", "replaced-checkpoint-2"]
+    assert files_under(tmp_path / "checkpoint-6") == files_under(stock.folder / "checkpoint-6")
+    assert files_under(tmp_path / "replaced-checkpoint-2") == files_under(stock.folder / "checkpoint-2")
+
+
+def test_a_first_save_that_failed_does_not_pass_for_the_stock_trainers(tmp_path):
+    with pytest.raises(tightfit.CheckpointError, match="policy"):
+        train(tmp_path, own={"checkpoint_policy": lambda pieces: []})
+    train(tmp_path, tightfit.latest(tmp_path), max_steps=1)
+    assert names_in(tmp_path) == ["checkpoint-1"]
+
+
+def test_a_damaged_checkpoint_does_not_count_toward_the_limit(tmp_path):
+    train(tmp_path, max_steps=2)
+    next(tmp_path.glob("checkpoint-2/tightfit-*.safetensors")).unlink()
+    with pytest.warns(UserWarning, match="checkpoint-2 alone"):
+        train(tmp_path, tmp_path / "checkpoint-1", max_steps=3, save_strategy="epoch", save_total_limit=2)
+    assert names_in(tmp_path) == ["checkpoint-1", "checkpoint-2", "checkpoint-3"]
+
+
 class Swapping(hf.TrainerCallback):
     """After the first step it freezes the queries' adapters."""
 

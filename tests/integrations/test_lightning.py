@@ -1,6 +1,8 @@
 """TightfitStrategy, against Lightning's own strategies."""
 
 import argparse
+import os
+import shutil
 from types import SimpleNamespace
 
 import lightning
@@ -15,6 +17,7 @@ from ranks import shared
 from torch.utils.data import DataLoader
 
 import tightfit
+from tightfit.checkpoint.manifest import MANIFEST
 from tightfit.integrations.lightning import TightfitStrategy
 
 MAX_NORM = 0.01
@@ -156,6 +159,44 @@ def test_another_strategys_file_is_not_overwritten(tmp_path):
     with pytest.raises(tightfit.CheckpointError, match=r"last\.ckpt is a file"):
         named_by_score(tmp_path, "last")
     assert torch.load(tmp_path / "last.ckpt")["global_step"] == 2
+
+
+def test_a_stock_runs_folder_is_resumed_and_kept(stock, tmp_path):
+    train(tmp_path, strategy="auto", max_epochs=2, keep=2)
+    with pytest.warns(UserWarning, match=r"step=2\.ckpt is another strategy's, and is kept"):
+        assert_same_run(train(tmp_path, tightfit.latest(tmp_path), keep=2), stock, 4)
+    assert names_in(tmp_path) == ["step=2.ckpt", "step=4.ckpt", "step=6.ckpt"]
+    assert tightfit.latest(tmp_path) == tmp_path / "step=6.ckpt"
+
+
+@pytest.mark.parametrize(("keyword", "name"), [("last", "last-v{}.ckpt"), ("hpc", "hpc_ckpt_{}.ckpt")])
+def test_a_keyword_passes_over_a_killed_save(stock, tmp_path, keyword, name):
+    train(tmp_path / "run")
+    for number in (1, 2, 3):
+        shutil.move(tmp_path / f"run/step={2 * number}.ckpt", tmp_path / name.format(number))
+    (tmp_path / name.format(3) / MANIFEST).unlink()
+    os.utime(tmp_path / name.format(1), (2**32, 2**32))  # as a killed save over it does
+    assert_same_run(train(tmp_path, keyword, default_root_dir=tmp_path), stock, 4)
+    with pytest.raises(tightfit.CheckpointError, match="never finished"):
+        train(tmp_path, tmp_path / name.format(3))
+
+
+def test_last_starts_afresh_after_a_killed_first_save(stock, tmp_path):
+    (tmp_path / "last.ckpt").mkdir()
+    with pytest.warns(UserWarning, match="no last checkpoint available"):
+        assert_same_run(named_by_score(tmp_path, "last"), stock)
+
+
+def test_last_refuses_another_strategys_folder(tmp_path):
+    (tmp_path / "last.ckpt").mkdir()
+    (tmp_path / "last.ckpt" / "__0_0.distcp").touch()
+    with pytest.raises(tightfit.CheckpointError, match="a folder that another strategy wrote"):
+        named_by_score(tmp_path, "last")
+
+
+def test_last_on_an_object_store(stock, tmp_path):
+    named_by_score(f"memory://{tmp_path.name}", max_epochs=2)
+    assert_same_run(named_by_score(f"memory://{tmp_path.name}", "last"), stock, 4)
 
 
 @pytest.mark.parametrize("stage", [1, 2])

@@ -1,15 +1,15 @@
 """Find the newest checkpoint in a folder of them, and remove old ones."""
 
+import re
 import warnings
-from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from tightfit.checkpoint import claims, commit
+from tightfit.checkpoint import claims, commit, foreign
 from tightfit.checkpoint.errors import CheckpointError, failing_as, refuse_if
 from tightfit.checkpoint.folders import Folder, Location, folder_at
 from tightfit.checkpoint.manifest import MANIFEST, read_manifest, size_faults
-from tightfit.checkpoint.neighbours import Entry, entries_in, look_at
+from tightfit.checkpoint.neighbours import Entry, entries_in, has_our_files, look_at
 
 _MOST_SURVEYS = 10
 
@@ -19,20 +19,30 @@ def latest(folder: Location) -> Path | str | None:
 
     A local folder gives a `Path`, and a URL a `str`. Unfinished saves are passed over. Damaged
     checkpoints are not, so that `load` reports them and a job never goes back in time unnoticed.
-    For the same reason, a folder that cannot be read is a `CheckpointError`.
+    For the same reason, a folder that cannot be read is a `CheckpointError`, and a newer checkpoint
+    of the stock Hugging Face Trainer or of Lightning is returned too: the integrations resume from it.
     """
     parent = folder_at(folder)
-    entries = [entry for entry in settled_entries_in(parent) if entry.committed_ns is not None]
-    if not entries and MANIFEST in parent.sizes():
+    found = newest_in(parent)
+    if found is None and MANIFEST in parent.sizes():
         # None would have the job start afresh, and then save over it.
         raise CheckpointError(
             f"latest: {parent} is itself a checkpoint, not a folder of them; pass it to load as it is"
         )
-    return entries[0].folder.location if entries else None
+    return found
 
 
-def settled_entries_in(parent: Folder) -> list[Entry]:
-    """`entries_in`, for whoever must not miss the newest checkpoint."""
+def newest_in(parent: Folder, named: re.Pattern[str] | None = None) -> Path | str | None:
+    """Return the checkpoint to resume from. With `named`, only folders with such a name count."""
+    entries = _settled_entries_in(parent)
+    if named:
+        entries = [entry for entry in entries if named.fullmatch(entry.folder.name)]
+    ours = next((e for e in entries if e.committed_ns is not None and not foreign.is_stock_step(e)), None)
+    theirs = foreign.newer_than(ours, parent, entries, files=not named)
+    return theirs or (ours.folder.location if ours else None)
+
+
+def _settled_entries_in(parent: Folder) -> list[Entry]:
     # Another process may commit in a folder that has been looked at, and then prune one that has not.
     before = None
     for _ in range(_MOST_SURVEYS):
@@ -67,10 +77,6 @@ def prune(folder: Location, keep: int) -> None:
         # Not every writer has a claim to show: a copy from another disk has none.
         if has_debris and max(map(commit.start_ns, ids), default=0) < newest_ns:
             remove_if_unchanged(entry)
-
-
-def has_our_files(names: Iterable[str]) -> bool:
-    return any(name == MANIFEST or commit.ids_of([name]) or claims.CLAIM.fullmatch(name) for name in names)
 
 
 def beyond(keep: int, entries: list[Entry]) -> list[Entry]:

@@ -134,7 +134,8 @@ def _read_json(folder: Folder, sizes: dict[str, int]) -> Any:
     where = f"{folder}/{MANIFEST}"
     if MANIFEST not in sizes:
         raise CheckpointError(
-            f"{where} is missing: {folder} is not a checkpoint, or its first save never finished; "
+            f"{where} is missing: {folder} is not a checkpoint of tightfit's, or its first save never "
+            "finished; "
             "tightfit.latest finds the newest checkpoint in a folder of them"
         )
     if sizes[MANIFEST] > MAX_MANIFEST_BYTES:

@@ -2,16 +2,16 @@
 
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypeVar
 
-from tightfit.checkpoint import commit
+from tightfit.checkpoint import claims, commit
 from tightfit.checkpoint.errors import CheckpointError, Unreadable
 from tightfit.checkpoint.folders import Folder
-from tightfit.checkpoint.manifest import MANIFEST, peek_commit_time, read_commit_time
+from tightfit.checkpoint.manifest import MANIFEST, OUR_FILE, peek_commit_time, read_commit_time
 
 Result = TypeVar("Result")
 
@@ -29,6 +29,10 @@ class Entry:
     committed_ns: int | None = None  # None if nothing is committed
     damage: CheckpointError | None = None  # of the manifest, whose time is then that of its newest file's id
     failure: CheckpointError | None = None
+
+
+def has_our_files(names: Iterable[str]) -> bool:
+    return any(name == MANIFEST or OUR_FILE.fullmatch(name) or claims.CLAIM.fullmatch(name) for name in names)
 
 
 def look_at(folder: Folder) -> Entry:

@@ -7,7 +7,6 @@ manifest is complete.
 
 import os
 import random
-import shutil
 import warnings
 from collections.abc import Mapping
 from contextlib import nullcontext
@@ -21,19 +20,19 @@ from torch import Tensor, nn
 from tightfit.checkpoint import history
 from tightfit.checkpoint.errors import CheckpointError
 from tightfit.checkpoint.folders import folder_at
+from tightfit.checkpoint.foreign import TRAINER_FOLDER
 from tightfit.checkpoint.loading import load
-from tightfit.checkpoint.manifest import MANIFEST
-from tightfit.checkpoint.neighbours import Entry, entries_in
 from tightfit.checkpoint.policies import Policy
 from tightfit.checkpoint.saving import save
 from tightfit.checkpoint.team import everyone
 from tightfit.integrations.sharding import Sharding
+from tightfit.integrations.trainer_folders import RunFolders, is_ours, require_resumable
 from tightfit.zero.optimizer import ShardedOptimizer
 
 try:
     import accelerate  # type: ignore[import-untyped]
     import transformers
-    from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
+    from transformers.trainer import TRAINER_STATE_NAME
     from transformers.trainer_callback import ExportableState
     from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 except ModuleNotFoundError as error:
@@ -51,6 +50,7 @@ _OVERRIDDEN = (
     "_clip_grad_norm",
     "_get_grad_norm",
     "_save_checkpoint",
+    "_finalize_training",
     "_load_from_checkpoint",
     "_load_optimizer_and_scheduler",
     "_load_rng_state",
@@ -79,6 +79,7 @@ class Trainer(transformers.Trainer):
             )
         self._sharding = Sharding(sharding, "Trainer", "TrainingArguments(max_grad_norm=...)")
         self._policy = checkpoint_policy
+        self._folders = RunFolders()
         self._sharded: ShardedOptimizer | None = None
         self._resumed_random: dict[str, Any] | None = None
         self._trained: set[str] = set()  # the parameters of a PEFT model that have ever been trainable
@@ -168,31 +169,28 @@ class Trainer(transformers.Trainer):
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
         run = Path(self._get_output_dir(trial))
         folder = run / f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}"
-        if self.args.save_only_model:  # nothing in it is sharded, and nothing resumes from it
-            if self.args.should_save:
-                history.remove(folder)  # or an earlier run's state would pass for that of these weights
-            return super()._save_checkpoint(model, trial)
         if self.hp_search_backend is None and trial is None:
             self.store_flos()
         best = run / f"{PREFIX_CHECKPOINT_DIR}-{self.state.best_global_step}"
-        if best == folder or (best / MANIFEST).exists():
+        if best == folder or (best / TRAINER_STATE_NAME).exists():
             self.state.best_model_checkpoint = str(best)
         # A full disk on rank 0 must raise on all ranks, or the others would wait in `save`.
         everyone().together("Trainer (writing the model's files)", lambda: self._write_stock_files(folder))
-        extras = {
-            "step": self.state.global_step,
-            "batch_size": self.get_total_train_batch_size(self.args),
-            "trained": sorted(self._trained),
-            "random": _random_state(self.args.device),
-        }
-        save(folder, self._live_state() | extras, policy=self._policy)
-        if self.args.push_to_hub:
-            self._push_from_checkpoint(str(folder))
-        everyone().together("Trainer (removing old checkpoints)", lambda: self._rotate(run))
+        if not self.args.save_only_model:
+            extras = {
+                "step": self.state.global_step,
+                "batch_size": self.get_total_train_batch_size(self.args),
+                "trained": sorted(self._trained),
+                "random": _random_state(self.args.device),
+            }
+            save(folder, self._live_state() | extras, policy=self._policy)
+        everyone().together("Trainer (removing old checkpoints)", lambda: self._conclude(folder))
 
     def _write_stock_files(self, folder: Path) -> None:
         if self.args.should_save:
-            (folder / OPTIMIZER_NAME).unlink(missing_ok=True)  # of an earlier run, by the stock Trainer
+            self._folders.begin(folder)
+            if self.args.save_only_model:
+                history.remove(folder)  # or an earlier run's state would pass for that of these weights
         self.save_model(str(folder), _internal_call=True)
         if not self.args.should_save:
             return
@@ -212,37 +210,45 @@ class Trainer(transformers.Trainer):
                     os.fsync(file.fileno())
         staged.replace(folder / TRAINER_STATE_NAME)
 
-    def _rotate(self, run: Path) -> None:
-        """Only committed checkpoints count, so an unfinished one never pushes out a whole one."""
+    def _conclude(self, folder: Path) -> None:
+        if self.args.should_save:
+            self._folders.finish(folder, self.args.save_only_model)
+        if self.args.push_to_hub:
+            self._push_from_checkpoint(str(folder))
+        self._rotate(folder.parent, spare_newest=True)
+
+    def _rotate(self, run: Path, spare_newest: bool) -> None:
         limit, best = self.args.save_total_limit, self.state.best_model_checkpoint
-        if not self.args.should_save or limit is None or limit <= 0:
-            return
-        entries = [entry for entry in entries_in(folder_at(run)) if _is_our_step(entry)]
-        spared = [entry for entry in entries if best and entry.folder.identity == os.path.realpath(best)]
-        keep = limit - len(spared)
-        if spared != entries[:1]:
-            keep = max(keep, 1)
-        for entry in history.beyond(keep, [entry for entry in entries if entry not in spared]):
-            if history.remove_if_unchanged(entry):
-                shutil.rmtree(entry.folder.location)
+        if self.args.should_save and limit is not None and limit > 0:
+            self._folders.rotate(run, limit, best, self.args.save_only_model, spare_newest)
+
+    def _finalize_training(self, trial: Any, *args: Any, **kwargs: Any) -> Any:
+        """With a limit of 1, transformers ends by removing every `checkpoint-*` but the best, whoever's."""
+        if self.args.save_total_limit != 1 or self.state.best_model_checkpoint is None:
+            return super()._finalize_training(trial, *args, **kwargs)
+        self.args.save_total_limit = None
+        try:
+            output = super()._finalize_training(trial, *args, **kwargs)
+        finally:
+            self.args.save_total_limit = 1
+        self._rotate(Path(self._get_output_dir(trial)), spare_newest=False)
+        return output
 
     # Resuming
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         """`resume_from_checkpoint=True` takes the checkpoint in `output_dir` that was committed last."""
         if resume_from_checkpoint is True:
-            entries = history.settled_entries_in(folder_at(str(self.args.output_dir)))
-            found = [entry.folder.location for entry in entries if _is_our_step(entry)]
-            if not found:
+            resume_from_checkpoint = history.newest_in(folder_at(str(self.args.output_dir)), TRAINER_FOLDER)
+            if resume_from_checkpoint is None:
                 raise CheckpointError(
-                    f"Trainer: {self.args.output_dir} has no complete tightfit checkpoint to resume from; "
-                    "to start afresh in that case, pass resume_from_checkpoint=tightfit.latest(output_dir), "
-                    "and to resume from a checkpoint of transformers.Trainer, pass its path"
+                    f"Trainer: {self.args.output_dir} has no complete tightfit checkpoint to resume from, "
+                    "nor one of transformers.Trainer; to start afresh in that case, pass "
+                    "resume_from_checkpoint=tightfit.latest(output_dir)"
                 )
-            resume_from_checkpoint = found[0]
         if resume_from_checkpoint:
             resume_from_checkpoint = os.fspath(resume_from_checkpoint)
-            _require_resumable(Path(resume_from_checkpoint))
+            require_resumable(Path(resume_from_checkpoint))
         self._resumed_random = None
         try:
             return super().train(resume_from_checkpoint, *args, **kwargs)
@@ -253,11 +259,11 @@ class Trainer(transformers.Trainer):
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
         """Our weights are loaded later, with the optimizer, so that a mismatch in either changes neither."""
-        if not _is_ours(resume_from_checkpoint):
+        if not is_ours(resume_from_checkpoint):
             super()._load_from_checkpoint(resume_from_checkpoint, model)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        if checkpoint is None or not _is_ours(checkpoint):
+        if checkpoint is None or not is_ours(checkpoint):
             return super()._load_optimizer_and_scheduler(checkpoint)
         self._trained.update(load(checkpoint, {"trained": None})["trained"])
         state = load(checkpoint, {**self._live_state(), "random": None})
@@ -275,30 +281,6 @@ class Trainer(transformers.Trainer):
         if self._resumed_random is None:
             return super()._load_rng_state(checkpoint)
         _set_random_state(self._resumed_random, self.args.device)
-
-
-def _is_ours(folder: str | Path) -> bool:
-    """Our saves remove the stock Trainer's optimizer, so a folder that has both was last written by that."""
-    return Path(folder, MANIFEST).exists() and not Path(folder, OPTIMIZER_NAME).exists()
-
-
-def _is_our_step(entry: Entry) -> bool:
-    """Whatever else the user has saved there is not ours to resume from or remove."""
-    prefix, _, step = entry.folder.name.partition("-")
-    return prefix == PREFIX_CHECKPOINT_DIR and step.isdigit() and _is_ours(entry.folder.location)
-
-
-def _require_resumable(folder: Path) -> None:
-    """The stock Trainer would go on with a fresh optimizer."""
-    if not folder.is_dir():
-        raise CheckpointError(f"Trainer: cannot resume from {folder}, which is not a folder")
-    needed = [TRAINER_STATE_NAME, *(() if _is_ours(folder) else (OPTIMIZER_NAME, SCHEDULER_NAME))]
-    if missing := [name for name in needed if not (folder / name).exists()]:
-        manifest = [] if _is_ours(folder) else [MANIFEST]
-        raise CheckpointError(
-            f"Trainer: cannot resume from {folder}, which has no {' or '.join(manifest + missing)}: its save "
-            "did not finish, or had save_only_model; resume_from_checkpoint=True takes the last complete one"
-        )
 
 
 def _what_training_changes(model: nn.Module, trained: set[str]) -> nn.Module | dict[str, Tensor]:

@@ -4,13 +4,14 @@ A checkpoint is a folder with three entries: "state_dict", "optimizer_states", a
 of Lightning's dict. All but the optimizers pass through Lightning's hooks as ordinary values.
 """
 
-from collections.abc import Iterator, Mapping
+import warnings
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
-from fsspec.core import url_to_fs  # type: ignore[import-untyped]
 from torch.optim import Optimizer
 
 from tightfit.api import stats_of
@@ -25,10 +26,13 @@ from tightfit.zero.optimizer import ShardedOptimizer
 
 try:
     from lightning.pytorch import Trainer
+    from lightning.pytorch.callbacks import OnExceptionCheckpoint
     from lightning.pytorch.core.optimizer import LightningOptimizer
     from lightning.pytorch.plugins import TorchCheckpointIO
     from lightning.pytorch.strategies import DDPStrategy
     from lightning.pytorch.trainer.states import TrainerFn
+
+    from tightfit.integrations.lightning_resume import CommittedOnly, is_file
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
         f"tightfit.integrations.lightning needs {error.name}: pip install 'tightfit[lightning]'",
@@ -91,6 +95,10 @@ class TightfitStrategy(DDPStrategy):
         self._sharding = Sharding(sharding, "TightfitStrategy", "Trainer(gradient_clip_val=...)")
         self._policy = checkpoint_policy
         self._has_trained = False
+
+    def _configure_launcher(self) -> None:
+        super()._configure_launcher()
+        vars(self._launcher)["launch"] = partial(_launch, self._launcher)
 
     # Training
 
@@ -197,7 +205,7 @@ class TightfitStrategy(DDPStrategy):
         self, checkpoint_path: str | Path, weights_only: bool | None = None
     ) -> dict[str, Any]:
         checkpoint_path = self.broadcast(checkpoint_path)
-        if _is_file(checkpoint_path):
+        if is_file(checkpoint_path):
             return super().load_checkpoint(checkpoint_path, weights_only)
         wanted = ("state_dict", "optimizer_count", "module_versions", "lightning")
         saved = load(checkpoint_path, dict.fromkeys(wanted))
@@ -232,16 +240,24 @@ class TightfitStrategy(DDPStrategy):
             return
         if Path(filepath).is_symlink():
             Path(filepath).unlink()
-        elif _is_file(filepath):
+        elif not is_file(filepath):
+            history.remove(filepath)
+        elif self._is_for_exceptions(filepath):  # if it stayed, every later run would resume from it
             self.checkpoint_io.remove_checkpoint(filepath)
         else:
-            history.remove(filepath)
+            warnings.warn(f"TightfitStrategy: {filepath} is another strategy's, and is kept", stacklevel=2)
+
+    def _is_for_exceptions(self, filepath: str | Path) -> bool:
+        callbacks = self.lightning_module.trainer.callbacks if self.lightning_module else []
+        return any(
+            isinstance(each, OnExceptionCheckpoint) and each.ckpt_path == filepath for each in callbacks
+        )
 
 
-def _is_file(path: str | Path) -> bool:
-    """Then it is a checkpoint of another strategy."""
-    filesystem, name = url_to_fs(str(path))
-    return filesystem.isfile(name)
+def _launch(launcher: Any, function: Callable[..., Any], *args: Any, trainer: Trainer, **kwargs: Any) -> Any:
+    """Nothing else of a strategy's sees the trainer before that chooses a checkpoint to resume from."""
+    trainer._checkpoint_connector.__class__ = CommittedOnly
+    return type(launcher).launch(launcher, function, *args, trainer=trainer, **kwargs)
 
 
 def _unwrapped(optimizer: Optimizer) -> Optimizer:
