@@ -279,6 +279,29 @@ def test_a_damaged_checkpoint_does_not_count_toward_the_limit(tmp_path):
     assert names_in(tmp_path) == ["checkpoint-1", "checkpoint-2", "checkpoint-3"]
 
 
+class Terminated(hf.TrainerCallback):
+    """The grace period after a SIGTERM ends in the middle of the third step."""
+
+    def __init__(self, trainer):
+        self.callbacks = trainer.callback_handler.callbacks
+
+    def on_substep_end(self, args, state, control, **_):
+        for callback in self.callbacks:
+            if state.global_step == 2 and hasattr(callback, "jit_manager"):
+                callback.jit_manager.is_checkpoint_requested = True
+
+
+def test_a_just_in_time_checkpoint_waits_for_the_steps_end(tmp_path):
+    whole = train(tmp_path / "whole", dropout=0.3, save_strategy="no")
+    with launched():
+        model = language_model(attention_dropout=0.3)
+        trainer = trainer_for(tmp_path, model, enable_jit_checkpoint=True, save_strategy="no")
+        trainer.add_callback(Terminated(trainer))
+        trainer.train()
+    assert tightfit.latest(tmp_path) == tmp_path / "checkpoint-3"
+    assert_same_weights(train(tmp_path, True, dropout=0.3, save_strategy="no").weights, whole.weights)
+
+
 class Swapping(hf.TrainerCallback):
     """After the first step it freezes the queries' adapters."""
 

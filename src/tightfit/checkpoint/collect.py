@@ -32,6 +32,7 @@ MAX_ARRAY_BYTES = 1 << 20
 class Collected:
     state: Any
     shares: dict[str, Share]
+    names: Names
 
 
 @dataclass(frozen=True)
@@ -47,10 +48,11 @@ def collect(state: object) -> Collected:
         raise CheckpointError(
             f'save: state must be a dict, such as {{"model": model}}, not a {type(state).__name__}'
         )
-    collector = _Collector(Names(state))
+    names = Names(state)
+    collector = _Collector(names)
     tree = collector.visit(dict(state), "")
     refuse_if(collector.problems, "cannot save this state, and nothing was written")
-    return Collected(tree, collector.shares)
+    return Collected(tree, collector.shares, names)
 
 
 class _Collector:

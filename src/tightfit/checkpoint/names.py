@@ -84,6 +84,11 @@ class Names:
             for path, holder in self._holders
         ]
 
+    def parameter_keys(self) -> list[str]:
+        return [
+            join(path, name) if name else path for path, held in self._parameters for name in held.values()
+        ]
+
     def of(self, optimizer: Optimizer) -> list[Hashable]:
         """Name the optimizer's parameters, in order. One that no module holds gets its position."""
         groups = optimizer.param_groups

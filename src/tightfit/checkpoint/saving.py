@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from tightfit.checkpoint import background as pending
-from tightfit.checkpoint import commit
+from tightfit.checkpoint import commit, interruptions
 from tightfit.checkpoint.background import SaveHandle
 from tightfit.checkpoint.collect import Collected, collect
-from tightfit.checkpoint.errors import CheckpointError
+from tightfit.checkpoint.errors import CheckpointError, first_few
 from tightfit.checkpoint.folders import Folder, Location, folder_at
 from tightfit.checkpoint.garbage import collector_paused
 from tightfit.checkpoint.layout import Assignment, Holding, Layout, Survey
@@ -34,11 +34,13 @@ def save(
     values. Every rank calls this, and writes only its share. `policy` deals a rank's pieces into
     files; the default is `ByRank()`. With `background=True` the call returns once the values are
     copied to host memory, and a failure is raised by the handle's `wait()`, by the next `save` or
-    `load`, or at exit. A failure on any rank is a `CheckpointError` on all.
+    `load`, or at exit. A failure on any rank is a `CheckpointError` on all. A signal handler that has
+    interrupted a step cannot save: have it set a flag instead.
     """
+    in_handler = interruptions.refuse_mid_step()
     with pending.turn():
         team = everyone()
-        job = _Save(team, ByRank() if policy is None else policy)
+        job = _Save(team, ByRank() if policy is None else policy, in_handler)
         with collector_paused():
             keys = team.agree("save (describing the state)", lambda: job.describe(path, state), job.survey)
             given = team.agree("save (comparing replicas)", lambda: job.fingerprints(keys), job.deal)
@@ -58,8 +60,8 @@ class _Save:
     _layout: Layout
     _files: list[list[Piece]]
 
-    def __init__(self, team: Team, policy: Policy) -> None:
-        self._team, self._policy = team, policy
+    def __init__(self, team: Team, policy: Policy, in_handler: bool) -> None:
+        self._team, self._policy, self._in_handler = team, policy, in_handler
         self._data: dict[str, list[tuple[Box, torch.Tensor]]] = defaultdict(list)
 
     def describe(self, path: Location, state: object) -> tuple[str, Any, dict[str, Holding]]:
@@ -94,7 +96,18 @@ class _Save:
 
     def deal(self, fingerprints: list[dict[str, list[int]]]) -> list[list[Assignment]]:
         self._layout = self._survey.layout(fingerprints)
+        if self._in_handler:
+            self._refuse_unequal_weights()
         return self._layout.assignments
+
+    def _refuse_unequal_weights(self) -> None:
+        """A signal may have found one rank before its step and another after it."""
+        parameters = self._collected.names.parameter_keys()
+        if keys := [key for key in parameters if f"{key}@rank0" in self._layout.tensors]:
+            raise CheckpointError(
+                f"save was called by a signal handler, and {first_few(keys)} differ between the ranks, "
+                f"which may be at different steps: {interruptions.REMEDY}"
+            )
 
     def arrange(self, assignments: list[Assignment], snapshot: bool) -> None:
         pieces = [assignment.piece for assignment in assignments]

@@ -21,6 +21,7 @@ from tightfit.checkpoint import history
 from tightfit.checkpoint.errors import CheckpointError
 from tightfit.checkpoint.folders import folder_at
 from tightfit.checkpoint.foreign import TRAINER_FOLDER
+from tightfit.checkpoint.interruptions import refuse_mid_step
 from tightfit.checkpoint.loading import load
 from tightfit.checkpoint.policies import Policy
 from tightfit.checkpoint.saving import save
@@ -34,6 +35,7 @@ try:
     import transformers
     from transformers.trainer import TRAINER_STATE_NAME
     from transformers.trainer_callback import ExportableState
+    from transformers.trainer_jit_checkpoint import JITCheckpointCallback
     from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
@@ -85,6 +87,10 @@ class Trainer(transformers.Trainer):
         self._trained: set[str] = set()  # the parameters of a PEFT model that have ever been trainable
         super().__init__(*args, **kwargs)
         self._refuse_conflicts()
+        for callback in self.callback_handler.callbacks:
+            if isinstance(callback, JITCheckpointCallback):
+                # It would save the last step's weights with this one's random state. It saves at the end too.
+                vars(callback)["on_pre_optimizer_step"] = lambda *args, **kwargs: None
 
     def _refuse_conflicts(self) -> None:
         args, ranks = self.args, self.accelerator.num_processes
@@ -167,6 +173,7 @@ class Trainer(transformers.Trainer):
         return state if self.accelerator.scaler is None else {**state, "scaler": self.accelerator.scaler}
 
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
+        refuse_mid_step()  # before the model's files are written
         run = Path(self._get_output_dir(trial))
         folder = run / f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}"
         if self.hp_search_backend is None and trial is None:

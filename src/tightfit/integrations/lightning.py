@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 from tightfit.api import stats_of
 from tightfit.checkpoint import history
 from tightfit.checkpoint.errors import CheckpointError
+from tightfit.checkpoint.interruptions import refuse_mid_step
 from tightfit.checkpoint.loading import load
 from tightfit.checkpoint.policies import Policy
 from tightfit.checkpoint.saving import save
@@ -33,6 +34,7 @@ try:
     from lightning.pytorch.trainer.states import TrainerFn
 
     from tightfit.integrations.lightning_resume import CommittedOnly, is_file
+    from tightfit.integrations.lightning_signals import HeldSignals
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
         f"tightfit.integrations.lightning needs {error.name}: pip install 'tightfit[lightning]'",
@@ -187,6 +189,7 @@ class TightfitStrategy(DDPStrategy):
                 "TightfitStrategy: save_checkpoint takes no storage_options; "
                 "set them in fsspec's configuration"
             )
+        refuse_mid_step()  # before the broadcast, which would mix into the step's collectives
         if self.is_global_zero and Path(filepath).is_symlink():
             Path(filepath).unlink()  # such as last.ckpt, whose target is another checkpoint
         # A name may hold a metric that differs between the ranks.
@@ -257,6 +260,8 @@ class TightfitStrategy(DDPStrategy):
 def _launch(launcher: Any, function: Callable[..., Any], *args: Any, trainer: Trainer, **kwargs: Any) -> Any:
     """Nothing else of a strategy's sees the trainer before that chooses a checkpoint to resume from."""
     trainer._checkpoint_connector.__class__ = CommittedOnly
+    if not isinstance(trainer._signal_connector, HeldSignals):
+        trainer._signal_connector = HeldSignals(trainer)
     return type(launcher).launch(launcher, function, *args, trainer=trainer, **kwargs)
 
 

@@ -1,0 +1,50 @@
+"""Refuse a save from a signal handler that has interrupted a change to the state.
+
+Python runs a handler on top of whatever the main thread was doing, which goes on only after the handler
+returns. So a save cannot wait there, but the stack shows what was interrupted.
+"""
+
+import inspect
+import sys
+import traceback
+from types import FrameType
+
+from torch.optim import Optimizer
+
+from tightfit.checkpoint.errors import CheckpointError
+from tightfit.checkpoint.team import rank_and_size
+
+REMEDY = "nothing was written; have the handler set a flag, and save on all ranks once the step has ended"
+
+
+def interrupted_frame() -> FrameType | None:
+    """Return the frame that a running signal handler has interrupted, if any."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        # A handler is called with the signal's number and the frame below its own.
+        code = frame.f_code
+        if frame.f_back is not None and (code.co_argcount > 1 or code.co_flags & inspect.CO_VARARGS):
+            names, rest, _, values = inspect.getargvalues(frame)
+            extra = values.get(rest or "")
+            given = [*map(values.get, names[: code.co_argcount]), *(extra if type(extra) is tuple else ())]
+            if any(value is frame.f_back for value in given):
+                return frame.f_back
+    return None
+
+
+def refuse_mid_step() -> bool:
+    """Raise if a handler has interrupted a step, and otherwise return whether one is running at all.
+
+    The error is this rank's alone: another may be waiting in a collective, and could not be told.
+    """
+    if (interrupted := interrupted_frame()) is None:
+        return False
+    # Alone, forward and backward leave the weights as they were. With others, they may be waiting for us.
+    busy = ("tightfit.", "torch.") if rank_and_size()[1] > 1 else ("tightfit.checkpoint.",)
+    for frame, _ in traceback.walk_stack(interrupted):
+        module = str(frame.f_globals.get("__name__"))
+        if module.startswith(busy) or isinstance(frame.f_locals.get("self"), Optimizer):
+            raise CheckpointError(
+                f"save was called by a signal handler that interrupted {module}.{frame.f_code.co_qualname}, "
+                f"so the state may be half changed: {REMEDY}"
+            )
+    return True

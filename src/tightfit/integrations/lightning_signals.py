@@ -1,0 +1,129 @@
+"""Hold back signal handlers during Lightning's `fit`, and run them on all ranks after the same step.
+
+Lightning's handler for Slurm's requeue saves a checkpoint, and its handler for SIGTERM communicates. Run
+wherever the signal finds each rank, they would save half a step, or mix into the step's own collectives.
+"""
+
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from functools import partial
+from types import FrameType
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import OnExceptionCheckpoint
+from lightning.pytorch.trainer.connectors.signal_connector import _SignalConnector
+from lightning.pytorch.trainer.states import TrainerFn
+from torch.utils.data import DataLoader, IterableDataset
+
+# What schedulers send ahead of stopping a job. Timers and the data loader's SIGCHLD must not wait.
+_NOTICES = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM, signal.SIGHUP, signal.SIGXCPU)
+
+
+class HeldSignals(_SignalConnector):
+    def __init__(self, trainer: Trainer) -> None:
+        super().__init__(trainer)
+        self._arrived: set[int] = set()
+        self._pid = 0
+        self._delivery: FrameType | None = None  # the frame that `deliver` is passing to a handler
+
+    def register_signal_handlers(self) -> None:
+        super().register_signal_handlers()
+        if self.trainer.state.fn == TrainerFn.FITTING:
+            self._pid = os.getpid()
+            self.trainer.callbacks.append(_StepEnds(self))
+            self.hold()
+
+    def teardown(self) -> None:
+        super().teardown()  # which restores the handlers of before the run
+        callbacks = self.trainer.callbacks
+        callbacks[:] = [callback for callback in callbacks if not isinstance(callback, _StepEnds)]
+        self._arrived.clear()
+
+    def _signals(self) -> list[int]:
+        requeue = getattr(self.trainer._accelerator_connector.cluster_environment, "requeue_signal", None)
+        # Ctrl-C raises in the middle of the step, and these callbacks then save.
+        saves = any(
+            isinstance(callback, OnExceptionCheckpoint) or getattr(callback, "save_on_exception", False)
+            for callback in self.trainer.callbacks
+        )
+        return [*_NOTICES, *([requeue] if requeue else []), *([signal.SIGINT] if saves else [])]
+
+    def hold(self) -> None:
+        """Stand in for the handlers that are installed now, whoever's they are."""
+        if threading.current_thread() is threading.main_thread():
+            for number in self._signals():
+                handler = signal.getsignal(number)
+                if callable(handler) and getattr(handler, "func", None) != self._note:
+                    signal.signal(number, partial(self._note, handler))
+
+    def _note(self, handler: Callable[..., Any], number: int, frame: FrameType | None) -> None:
+        # A newer handler may pass the call on to the stand-in that it replaced.
+        is_due = frame is not None and frame is self._delivery
+        is_impatient = number == signal.SIGINT and number in self._arrived
+        if is_due or is_impatient or os.getpid() != self._pid:  # a forked worker has no steps to wait for
+            handler(number, frame)
+        else:
+            self._arrived.add(number)
+
+    def deliver(self) -> None:
+        """Run the handler of each signal that has reached any rank. All ranks must call this."""
+        flags = [number in self._arrived for number in range(signal.NSIG)]
+        if self.trainer.world_size > 1:
+            mine = torch.tensor(flags, dtype=torch.int32, device=self.trainer.strategy.root_device)
+            flags = self.trainer.strategy.reduce(mine, reduce_op="sum").tolist()
+        for number in (number for number, flag in enumerate(flags) if flag):
+            self._delivery = sys._getframe(1)
+            try:
+                if callable(handler := signal.getsignal(number)):
+                    handler(number, self._delivery)
+            finally:
+                self._delivery = None
+                # Only now: the signal may have reached this rank later than the one that reported it.
+                self._arrived.discard(number)
+
+
+class _StepEnds(Callback):
+    """The points at which `ModelCheckpoint` may save too, and from which Lightning can resume."""
+
+    def __init__(self, signals: HeldSignals) -> None:
+        self._signals = signals
+        self._is_accumulating = False
+        self._shared_batches = 0  # of this validation, that every rank is certain still to run
+
+    def on_train_batch_start(self, *_: Any, **__: Any) -> None:
+        self._signals.hold()
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        # Gradients are not saved, so a checkpoint would lose the batches since the last step.
+        self._is_accumulating = trainer.fit_loop._should_accumulate()
+        if not self._is_accumulating:
+            self._signals.deliver()
+
+    def on_validation_start(self, trainer: Trainer, *_: Any) -> None:
+        """A validation may outlast the notice, but the ranks need not have equally many batches."""
+        self._shared_batches = 0
+        # By the clock, the ranks may even validate after different steps.
+        if trainer.sanity_checking or self._is_accumulating or trainer._val_check_time_interval is not None:
+            return
+        loaders = trainer.fit_loop.epoch_loop.val_loop._combined_loader
+        is_counted = loaders is not None and all(
+            isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
+            for loader in loaders.flattened
+        )
+        total = sum(trainer.num_val_batches) if is_counted else 0
+        is_whole = total != float("inf") and not trainer.fit_loop.epoch_loop.val_loop.restarting
+        count = torch.tensor([int(total) if is_whole else 0], device=trainer.strategy.root_device)
+        self._shared_batches = int(trainer.strategy.reduce(count, reduce_op="min"))
+
+    def on_validation_batch_end(self, *_: Any, **__: Any) -> None:
+        if self._shared_batches > 0:
+            self._shared_batches -= 1
+            self._signals.deliver()
+
+    def on_train_end(self, *_: Any) -> None:
+        self._signals.deliver()
