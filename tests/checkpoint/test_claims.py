@@ -70,7 +70,7 @@ def before_each_operation(patch, action):
         return call
 
     for kind in (LocalFolder, RemoteFolder):
-        for method in ("sizes", "read", "locked", "hold", "create", "rename", "remove", "remove_if_empty"):
+        for method in ("sizes", "read", "locked", "hold", "create", "install", "remove", "remove_if_empty"):
             patch.setattr(kind, method, watched(getattr(kind, method)))
 
 
@@ -131,7 +131,7 @@ def test_a_slow_save_outlives_a_later_commit_and_its_prune(parent, monkeypatch):
         monkeypatch.setattr(commit, "stage", real)
         save(parent, "quick", 2)
         tightfit.prune(parent, keep=1)
-        real(*args)
+        return real(*args)
 
     monkeypatch.setattr(commit, "stage", stage)
     save(parent, "slow", 1)
@@ -146,7 +146,7 @@ def test_of_two_writers_one_is_refused_and_the_other_is_whole(parent, store, mon
                 save(parent, "a", 2)
         else:
             save(parent, "a", 2)
-        real(*args)
+        return real(*args)
 
     monkeypatch.setattr(commit, "stage", stage)
     if store in ("local", "nfs"):

@@ -12,6 +12,7 @@ from ranks import shared
 
 import tightfit
 from tightfit import CheckpointError
+from tightfit.checkpoint import history
 from tightfit.cli.__main__ import main
 
 STATE = {"x": random_tensor((30, 7), torch.float32), "y": torch.tensor(1), "step": 1}
@@ -121,6 +122,32 @@ def test_a_mistyped_bucket_is_neither_created_nor_taken_for_an_empty_one(endpoin
         with pytest.raises(CheckpointError, match="no-such-bucket does not exist"):
             call("s3://no-such-bucket/run")
     assert not fsspec.filesystem("s3").exists("no-such-bucket")
+
+
+def test_credentials_for_one_prefix(bucket, monkeypatch):
+    import s3fs
+
+    async def call(fs, method, *args, real=s3fs.S3FileSystem._call_s3, **given):
+        if not given.get("Key", given.get("Prefix", "")).startswith("team/"):
+            raise PermissionError("Access Denied")
+        return await real(fs, method, *args, **given)
+
+    monkeypatch.setattr(s3fs.S3FileSystem, "_call_s3", call)
+    assert tightfit.latest(f"{bucket}/team") is None
+    for name in "ba":
+        tightfit.save(f"{bucket}/team/{name}", STATE)
+    tightfit.prune(f"{bucket}/team", keep=1)
+    assert_same(tightfit.load(tightfit.latest(f"{bucket}/team")), STATE)
+    assert {path.split("/")[-2] for path in listing(f"{bucket}/team/a")[1]} == {"a"}
+    with pytest.raises(CheckpointError, match="Access Denied"):
+        tightfit.latest(f"{bucket}/others")
+
+
+def test_a_bucket_is_never_removed_with_the_checkpoint_at_its_root(bucket):
+    tightfit.save(bucket, STATE)
+    history.remove(bucket)
+    assert listing(bucket)[1] == []
+    assert fsspec.filesystem("s3").exists(bucket)
 
 
 def large():

@@ -2,6 +2,7 @@
 
 1. Data goes to files with fresh names, each synced. The old manifest names none of them.
 2. The new manifest is synced under a temporary name, then renamed over the old. That is the commit.
+   On an object store, the commit is the upload of the manifest under its real name.
 3. Only then are the old files removed.
 
 Any of our files that the manifest does not name is debris, and the next save removes it.
@@ -64,8 +65,8 @@ def clear_debris(folder: Folder, sizes: dict[str, int]) -> None:
         folder.remove(name)
 
 
-def stage(folder: Folder, manifest: Manifest, claim: Claim) -> None:
-    """Do everything that comes before the commit and can fail."""
+def stage(folder: Folder, manifest: Manifest, claim: Claim) -> bytes:
+    """Do everything that comes before the commit and can fail, and return the manifest's bytes."""
     sizes = folder.sizes()
     taken = [] if claim.name in sizes else [f"another process has taken over {folder}"]
     refuse_if(
@@ -73,16 +74,18 @@ def stage(folder: Folder, manifest: Manifest, claim: Claim) -> None:
         "nothing was committed; every rank must see the same folder, and no other job may write to it",
     )
     data = serialize(manifest)
-    with failing_as(f"cannot write {folder}/{MANIFEST}"):
-        with folder.create(_staged_name(manifest), len(data)) as write:
-            write(data)
-        folder.sync()
+    if folder.can_rename:
+        with failing_as(f"cannot write {folder}/{MANIFEST}"):
+            with folder.create(_staged_name(manifest), len(data)) as write:
+                write(data)
+            folder.sync()
+    return data
 
 
-def publish(folder: Folder, manifest: Manifest, claim: Claim) -> None:
+def publish(folder: Folder, manifest: Manifest, data: bytes, claim: Claim) -> None:
     """Commit the staged manifest, and remove the checkpoint that it replaces."""
     with failing_as(f"cannot commit {folder}/{MANIFEST}, which is either the old one or the new"):
-        folder.rename(_staged_name(manifest), MANIFEST)
+        folder.install(_staged_name(manifest), MANIFEST, data)
         folder.sync()
     try:
         with failing_as("cannot remove the old files"):

@@ -95,24 +95,26 @@ class Export:
         def source(piece: Piece) -> Iterator[memoryview]:
             return _counted(self._reader, replace(piece, key=self._keys[piece.key]), progress)
 
-        # Nothing has its real name until all is written, and the file that loaders look for is last.
+        # The file that loaders look for is last. Where files can be renamed, none is there until all are.
         names = sorted([*shards, *texts], key=lambda name: name in (_SINGLE, _INDEX))
+        staged = {name: _partial(name) if folder.can_rename else name for name in names}
         with failing_as(f"cannot export to {folder}"):
             folder.make()
             try:
                 for name in names:
-                    folder.remove(_partial(name))
+                    folder.remove(staged[name])
                     if name in shards:
-                        write_data_file(folder, _partial(name), shards[name], source)
+                        write_data_file(folder, staged[name], shards[name], source)
                     else:
-                        with folder.create(_partial(name), len(texts[name])) as write:
+                        with folder.create(staged[name], len(texts[name])) as write:
                             write(texts[name].encode())
-                for name in names:
-                    folder.rename(_partial(name), name)
+                for name in names if folder.can_rename else ():
+                    folder.rename(staged[name], name)
                 folder.sync()
-            finally:
-                for name in names:
-                    folder.remove(_partial(name))
+            except BaseException:
+                for name in staged.values():
+                    folder.remove(name)
+                raise
 
     def _shards(self, cap_bytes: int) -> dict[str, list[Piece]]:
         """Fill files in order with whole tensors: `from_pretrained` cannot join slices."""

@@ -17,6 +17,7 @@ _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EBADF)
 
 class LocalFolder:
     is_remote = False
+    can_rename = True
 
     def __init__(self, path: Path) -> None:
         self.location = path
@@ -98,7 +99,8 @@ class LocalFolder:
                 written += file.write(data)
                 if written - flushing >= _WRITEBACK_BYTES and hasattr(os, "posix_fadvise"):
                     # Linux starts writing these pages now, so the disk works while we hash and copy.
-                    os.posix_fadvise(file.fileno(), flushing, written - flushing, os.POSIX_FADV_DONTNEED)
+                    with suppress(OSError):  # only advice, which a file system may refuse
+                        os.posix_fadvise(file.fileno(), flushing, written - flushing, os.POSIX_FADV_DONTNEED)
                     flushing = written
 
             yield write
@@ -107,6 +109,10 @@ class LocalFolder:
 
     def rename(self, old: str, new: str) -> None:
         os.replace(self._path / old, self._path / new)
+
+    def install(self, staged: str, name: str, data: bytes) -> None:
+        """Atomically make `name` hold `data`, which is in the file `staged` if this folder can rename."""
+        self.rename(staged, name)
 
     def remove(self, name: str) -> None:
         (self._path / name).unlink(missing_ok=True)

@@ -1,6 +1,8 @@
 """The few file operations that checkpoints need, behind an fsspec URL."""
 
+import glob
 import io
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -9,6 +11,8 @@ from tightfit.checkpoint.local import ReadInto, Write
 
 _UPLOAD_PART_BYTES = 8 << 20
 _MOST_UPLOAD_PARTS = 9000  # S3 takes 10,000
+_PAUSES_SECONDS = (0, 0.1, 0.5, 2, 5, 10)  # before each look for a file that has been committed
+_LITERAL_MOVES = {"sftp", "ssh", "ftp", "smb", "webhdfs", "hdfs", "dbfs"}
 
 
 class RemoteFolder:
@@ -18,10 +22,14 @@ class RemoteFolder:
 
     def __init__(self, url: str) -> None:
         from fsspec.core import url_to_fs  # type: ignore[import-untyped]
+        from fsspec.implementations.cached import CachingFileSystem  # type: ignore[import-untyped]
 
         self.location = self.identity = url if url.endswith("://") else url.rstrip("/")
         with failing_as(f"cannot open {url}"):
             self._fs, path = url_to_fs(url)
+        # By a cached manifest, the files of the current one would pass for debris.
+        while isinstance(self._fs, CachingFileSystem):
+            self._fs = self._fs.fs
         self._path = path.rstrip("/")
 
     def __str__(self) -> str:
@@ -53,15 +61,25 @@ class RemoteFolder:
 
     def children(self) -> list["RemoteFolder"]:
         if not (names := self._entries("directory")):
-            self._require_bucket()
+            self._sees_bucket()
         return [self.child(name) for name in names]
 
-    def _require_bucket(self) -> None:
-        """A mistyped bucket must not pass for an empty one, and `makedirs` would even create it."""
+    def _sees_bucket(self) -> bool:
+        """Return False if the credentials reach only a part of the bucket, and raise if there is none.
+
+        A mistyped bucket must not pass for an empty one.
+        """
         bucket = self._path.partition("/")[0]
-        with failing_as(f"cannot reach {self}"):
-            if bucket and not self._fs.exists(bucket):
-                raise CheckpointError(f"cannot reach {self}: {bucket} does not exist or is not accessible")
+        with suppress(Exception):
+            if not bucket or self._fs.exists(bucket):
+                return True
+        try:
+            self._fs.ls(bucket)  # unlike `exists`, it tells a refusal from an absence
+        except FileNotFoundError:
+            raise CheckpointError(f"cannot reach {self}: {bucket} does not exist") from None
+        except Exception:  # if more than the bucket's root is out of reach, the next request says so
+            pass
+        return False
 
     def modified_ns(self, name: str) -> int:
         return int(self._fs.modified(f"{self._path}/{name}").timestamp() * 1e9)
@@ -80,8 +98,9 @@ class RemoteFolder:
         yield read_into
 
     def make(self) -> None:
-        self._require_bucket()
-        self._fs.makedirs(self._path, exist_ok=True)
+        # Otherwise `makedirs` would try to create the bucket. Inside one, folders need no making.
+        if self._sees_bucket():
+            self._fs.makedirs(self._path, exist_ok=True)
 
     @contextmanager
     def create(self, name: str, size: int) -> Iterator[Write]:
@@ -89,25 +108,44 @@ class RemoteFolder:
         with self._fs.open(f"{self._path}/{name}", "wb", block_size=part) as file:
             yield file.write
 
-    def rename(self, old: str, new: str) -> None:
+    @property
+    def can_rename(self) -> bool:
+        """If not, this is an object store, where a file appears whole or not at all."""
         from fsspec import AbstractFileSystem  # type: ignore[import-untyped]
 
-        old, new = f"{self._path}/{old}", f"{self._path}/{new}"
-        if type(self._fs).mv is not AbstractFileSystem.mv:
-            self._fs.mv(old, new)
+        # The default is a copy and a delete, and Azure's copy may go on after the call has returned.
+        if type(self._fs).mv is AbstractFileSystem.mv:
+            return False
+        # Other clients, such as gcsfs, take "run[1]" for a pattern.
+        protocols = [self._fs.protocol] if isinstance(self._fs.protocol, str) else self._fs.protocol
+        return not glob.has_magic(self._path) or not _LITERAL_MOVES.isdisjoint(protocols)
+
+    def rename(self, old: str, new: str) -> None:
+        self._fs.mv(f"{self._path}/{old}", f"{self._path}/{new}")
+
+    def install(self, staged: str, name: str, data: bytes) -> None:
+        if self.can_rename:
+            self.rename(staged, name)
         else:
-            # What that method does, without taking "run[1]" for a glob. An object store's copy
-            # replaces its target atomically.
-            self._fs.cp_file(old, new)
-            self._fs.rm_file(old)
+            self._fs.pipe_file(f"{self._path}/{name}", data)
+        # The caller goes on to remove what this replaces, so the client's word is not enough.
+        for pause in _PAUSES_SECONDS:
+            time.sleep(pause)
+            self._fs.invalidate_cache()
+            with suppress(OSError):
+                if self.read(name, min(len(data), 256)) == data[:256]:
+                    return
+        raise OSError("the store acknowledged the new file, but does not show it")
 
     def remove(self, name: str) -> None:
         with suppress(FileNotFoundError):
             self._fs.rm_file(f"{self._path}/{name}")
 
     def remove_if_empty(self) -> None:
-        with suppress(OSError):
-            self._fs.rmdir(self._path)
+        # Some clients would remove what is inside too, and adlfs a whole container.
+        with suppress(Exception):
+            if "/" in self._path and not (self.sizes() or self._entries("directory")):
+                self._fs.rmdir(self._path)
 
     def sync(self) -> None:
         """Nothing to do: the server has made durable whatever it acknowledged."""

@@ -60,9 +60,9 @@ def write_checkpoint(
     def conclude(written: list[list[DataFile]]) -> list[None]:
         nonlocal publishing
         manifest = manifest_of(save_id, [file for of_rank in written for file in of_rank])
-        commit.stage(folder, manifest, claim)
+        data = commit.stage(folder, manifest, claim)
         publishing = True
-        commit.publish(folder, manifest, claim)
+        commit.publish(folder, manifest, data, claim)
         # Before any rank returns: it may go straight on to prune this folder.
         lock.close()
         return [None] * team.size
