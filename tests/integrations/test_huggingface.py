@@ -22,6 +22,7 @@ from ranks import on_ranks, shared
 
 import tightfit
 from tightfit.checkpoint.manifest import MANIFEST
+from tightfit.cli.__main__ import main
 from tightfit.integrations.huggingface import Trainer
 
 MAX_NORM = 0.5
@@ -137,6 +138,9 @@ def test_lora_with_dropout_and_bf16_matches_ddp_and_resumes_exactly(tmp_path):
     assert {"lora" in name for name in saved} == {True}
     adapted = peft.PeftModel.from_pretrained(language_model(), tmp_path / "checkpoint-6")
     assert_same_weights(weights_of(adapted), whole.weights, 0)
+    assert main(["checkpoint", "export", str(tmp_path / "checkpoint-6"), str(tmp_path / "out")]) == 0
+    exported = peft.PeftModel.from_pretrained(language_model(), tmp_path / "out")
+    assert_same_weights(weights_of(exported), whole.weights, 0)
 
 
 def test_rotation_spares_the_best_and_what_is_not_a_trainer_checkpoint(stock, tmp_path):

@@ -1,7 +1,5 @@
 """Turn one rank's live state into a tree of copied plain values and a table of tensor shares."""
 
-import sys
-import warnings
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +11,7 @@ from torch import nn
 from tightfit.checkpoint.dtypes import DTYPE_NAMES
 from tightfit.checkpoint.errors import CheckpointError, failing_as, refuse_if
 from tightfit.checkpoint.names import Names, canonical, class_name, is_sharded, kind_of, unwrapped
+from tightfit.checkpoint.pretrained import facts_about
 from tightfit.checkpoint.shares import Share, UnusableTensor, flat_share, share_of
 from tightfit.checkpoint.tree import (
     MAPPINGS,
@@ -135,7 +134,7 @@ class _Collector:
         if len(state) != len(entries):
             self.problems.append(f"{path} has entries that differ only in a wrapper's prefix")
         metadata = {canonical(name): value for name, value in getattr(entries, "_metadata", {}).items()}
-        about = {"metadata": metadata, **_transformers_facts(unwrapped(module), path)}
+        about = {"metadata": metadata, **facts_about(unwrapped(module), entries, path)}
         return Stateful("module", self.visit(state, path), self.visit(about, f"{path}@about"))
 
     def _optimizer(self, optimizer: Any, path: str) -> Stateful:
@@ -169,22 +168,3 @@ class _Collector:
 
 def _is_plain_key(name: object) -> bool:
     return type(name) in SCALARS or (type(name) is tuple and all(map(_is_plain_key, name)))
-
-
-def _transformers_facts(module: Any, path: str) -> dict[str, Any]:
-    """Return what `export` needs, beside the weights, to make a folder for `from_pretrained`."""
-    library = sys.modules.get("transformers.modeling_utils")
-    if library is None or not isinstance(module, library.PreTrainedModel):
-        return {}
-    try:
-        files = {"config.json": module.config.to_json_string()}
-        if module.can_generate():
-            files["generation_config.json"] = module.generation_config.to_json_string()
-    except (TypeError, ValueError) as error:
-        # Not worth losing a checkpoint over.
-        warnings.warn(f"{path} is saved without its config, which is not JSON: {error}", stacklevel=2)
-        return {}
-    # FSDP2 makes a subclass named FSDP<class>.
-    architecture = type(module).__name__.removeprefix("FSDP")
-    tied = sorted(getattr(module, "all_tied_weights_keys", ()))
-    return {"transformers": {"architecture": architecture, "files": files, "tied": tied}}

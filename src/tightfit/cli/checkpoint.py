@@ -12,6 +12,7 @@ from tqdm import tqdm
 from tightfit.checkpoint import convert
 from tightfit.checkpoint.dtypes import short_name
 from tightfit.checkpoint.errors import CheckpointError, refuse_if
+from tightfit.checkpoint.export import Export
 from tightfit.checkpoint.folders import folder_at
 from tightfit.checkpoint.manifest import Manifest
 from tightfit.checkpoint.policies import ByRank, MaxShardSize
@@ -99,9 +100,9 @@ def reshard(options: argparse.Namespace) -> None:
 
 
 def export(options: argparse.Namespace) -> None:
-    """Write one model's weights as safetensors files that from_pretrained loads."""
+    """Write one model, or its PEFT adapters, as the files that from_pretrained loads."""
     dtype = getattr(torch, options.dtype) if options.dtype else None
-    job = convert.Export(Reader(folder_at(options.path)), options.key, dtype)
+    job = Export(Reader(folder_at(options.path)), options.key, dtype)
     destination = folder_at(options.destination)
     with _bar("export", sum(piece.nbytes for piece in job.pieces)) as bar:
         job.write(destination, options.max_shard_size, bar.update)

@@ -23,7 +23,9 @@ from tightfit.checkpoint.folders import folder_at
 from tightfit.checkpoint.foreign import TRAINER_FOLDER
 from tightfit.checkpoint.interruptions import refuse_mid_step
 from tightfit.checkpoint.loading import load
+from tightfit.checkpoint.names import unwrapped
 from tightfit.checkpoint.policies import Policy
+from tightfit.checkpoint.pretrained import ABOUT, facts_about
 from tightfit.checkpoint.saving import save
 from tightfit.checkpoint.team import everyone
 from tightfit.integrations.sharding import Sharding
@@ -190,7 +192,7 @@ class Trainer(transformers.Trainer):
                 "trained": sorted(self._trained),
                 "random": _random_state(self.args.device),
             }
-            save(folder, self._live_state() | extras, policy=self._policy)
+            save(folder, self._live_state() | extras | _for_export(self.model), policy=self._policy)
         everyone().together("Trainer (removing old checkpoints)", lambda: self._conclude(folder))
 
     def _write_stock_files(self, folder: Path) -> None:
@@ -297,6 +299,14 @@ def _what_training_changes(model: nn.Module, trained: set[str]) -> nn.Module | d
     persistent = model.state_dict().keys()
     buffers = {name: buffer for name, buffer in model.named_buffers() if name in persistent}
     return {name: param for name, param in model.named_parameters() if name in trained} | buffers
+
+
+def _for_export(model: Any) -> dict[str, Any]:
+    """Of a PEFT model, a dict of weights is saved, which would not say what its adapters are."""
+    if not getattr(model, "peft_config", None):
+        return {}
+    facts = facts_about(unwrapped(model), unwrapped(model).state_dict(), "model")
+    return {ABOUT: {"model": facts}} if "peft" in facts else {}
 
 
 def _random_state(device: torch.device) -> dict[str, Any]:
