@@ -1,6 +1,7 @@
 """`save` in a signal handler writes a state of one step, or nothing."""
 
 import signal
+import weakref
 from contextlib import contextmanager
 
 import pytest
@@ -52,6 +53,17 @@ def test_alone_a_forward_does_not_stand_in_the_way_nor_does_a_closure(tmp_path):
     assert_same(tightfit.load(tmp_path)["model"], Tied().state_dict())
     optimizer.step(lambda: tightfit.save(tmp_path, {"step": 1}))
     assert tightfit.load(tmp_path) == {"step": 1}
+
+
+def test_looking_for_a_handler_keeps_no_tensor_alive(tmp_path):
+    def loop(model, steps):
+        loss = torch.ones(1)
+        alive = weakref.ref(loss)
+        tightfit.save(tmp_path, {})
+        del loss
+        return alive()
+
+    assert loop(None, None) is None
 
 
 @on_ranks(2)

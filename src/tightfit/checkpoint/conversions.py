@@ -121,9 +121,10 @@ def _skeleton(architecture: str, config: str) -> Any:
     kind: Any = getattr(transformers, architecture, None)
     if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
         raise LookupError(f"transformers {transformers.__version__} has no {architecture}")
+    config_class: Any = kind.config_class
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(config)
-        parsed = kind.config_class.from_json_file(Path(folder, "config.json"))
+        parsed = config_class.from_json_file(Path(folder, "config.json"))
     with torch.device("meta"):
         return kind(parsed)
 

@@ -5,8 +5,10 @@ returns. So a save cannot wait there, but the stack shows what was interrupted.
 """
 
 import inspect
+import signal
 import sys
 import traceback
+from functools import partial
 from types import FrameType
 
 from torch.optim import Optimizer
@@ -17,18 +19,29 @@ from tightfit.checkpoint.team import rank_and_size
 REMEDY = "nothing was written; have the handler set a flag, and save on all ranks once the step has ended"
 
 
-def interrupted_frame() -> FrameType | None:
+def _interrupted_frame() -> FrameType | None:
     """Return the frame that a running signal handler has interrupted, if any."""
-    for frame, _ in traceback.walk_stack(sys._getframe()):
-        # A handler is called with the signal's number and the frame below its own.
+    installed = {_code_of(signal.getsignal(number)) for number in signal.valid_signals()}
+    for frame, _line in traceback.walk_stack(sys._getframe()):
         code = frame.f_code
-        if frame.f_back is not None and (code.co_argcount > 1 or code.co_flags & inspect.CO_VARARGS):
-            names, rest, _, values = inspect.getargvalues(frame)
+        names = code.co_varnames[: code.co_argcount]
+        # Reading a frame's variables keeps them alive, tensors too. A handler may have uninstalled itself.
+        if frame.f_back is not None and (code in installed or any("frame" in name for name in names)):
+            _, rest, _, values = inspect.getargvalues(frame)
             extra = values.get(rest or "")
-            given = [*map(values.get, names[: code.co_argcount]), *(extra if type(extra) is tuple else ())]
+            # A handler is called with the signal's number and the frame below its own.
+            given = [*map(values.get, names), *(extra if type(extra) is tuple else ())]
             if any(value is frame.f_back for value in given):
                 return frame.f_back
     return None
+
+
+def _code_of(handler: object) -> object:
+    while isinstance(handler, partial):
+        handler = handler.func
+    if callable(handler) and not hasattr(handler, "__code__"):
+        handler = type(handler).__call__
+    return getattr(handler, "__code__", None)
 
 
 def refuse_mid_step() -> bool:
@@ -36,7 +49,7 @@ def refuse_mid_step() -> bool:
 
     The error is this rank's alone: another may be waiting in a collective, and could not be told.
     """
-    if (interrupted := interrupted_frame()) is None:
+    if (interrupted := _interrupted_frame()) is None:
         return False
     # Alone, forward and backward leave the weights as they were. With others, they may be waiting for us.
     busy = ("tightfit.", "torch.") if rank_and_size()[1] > 1 else ("tightfit.checkpoint.",)

@@ -61,7 +61,7 @@ def _adapter_facts(model: Any, entries: Mapping[str, Any], own_methods: bool) ->
     try:
         names = model.active_adapters() if own_methods else list(model.peft_config)
         prefix = "base_model.model." if own_methods else ""
-        adapters = {}
+        adapters: dict[str, dict[str, Any]] = {}
         for name in names:
             weights = _adapter_weights(model, entries, name, notes)
             adapters["default" if own_methods and len(names) == 1 else name] = {

@@ -251,7 +251,8 @@ class TightfitStrategy(DDPStrategy):
             warnings.warn(f"TightfitStrategy: {filepath} is another strategy's, and is kept", stacklevel=2)
 
     def _is_for_exceptions(self, filepath: str | Path) -> bool:
-        callbacks = self.lightning_module.trainer.callbacks if self.lightning_module else []
+        module: Any = self.lightning_module
+        callbacks = [] if module is None else module.trainer.callbacks
         return any(
             isinstance(each, OnExceptionCheckpoint) and each.ckpt_path == filepath for each in callbacks
         )

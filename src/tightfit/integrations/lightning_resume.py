@@ -24,6 +24,8 @@ _REQUEUED = re.compile(r"hpc_ckpt_([0-9]+)\.ckpt")
 
 
 class CommittedOnly(_CheckpointConnector):
+    trainer: Any
+
     @property
     def _hpc_resume_path(self) -> str | None:
         root = folder_at(self.trainer.default_root_dir)

@@ -25,6 +25,8 @@ _NOTICES = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM, signal.SIGHUP, signa
 
 
 class HeldSignals(_SignalConnector):
+    trainer: Any  # it gets `callbacks` from another connector, so mypy does not know of them
+
     def __init__(self, trainer: Trainer) -> None:
         super().__init__(trainer)
         self._arrived: set[int] = set()
@@ -104,7 +106,7 @@ class _StepEnds(Callback):
         if not self._is_accumulating:
             self._signals.deliver()
 
-    def on_validation_start(self, trainer: Trainer, *_: Any) -> None:
+    def on_validation_start(self, trainer: Any, *_: Any) -> None:
         """A validation may outlast the notice, but the ranks need not have equally many batches."""
         self._shared_batches = 0
         # By the clock, the ranks may even validate after different steps.
