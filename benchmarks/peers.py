@@ -72,7 +72,9 @@ def plain(workload: Workload, compiled: bool = False) -> Step:
 def checkpointed(workload: Workload, compiled: bool = False, **options: object) -> Step:
     model = _model(workload)
     _checkpoint(model, workload, **options)
-    return _step(model, compiled)
+    # transformers' layers have side effects, at which Dynamo would give up on every checkpointed layer.
+    lenient = partial(torch._dynamo.config.patch, skip_fwd_side_effects_in_bwd_under_checkpoint=True)
+    return _step(model, compiled, lenient if compiled else contextlib.nullcontext)
 
 
 def saving_on_cpu(workload: Workload) -> Step:

@@ -44,8 +44,14 @@ def gpu_random_state():
     return [torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else []
 
 
-def both(model, twin, work, seed=0, tolerance=1e-4):
-    """Does `work` to each from the same random state, and compares all that it returns and leaves."""
+def both(model, twin, work, seed=0, tolerance=1e-4, captured=True):
+    """Does `work` to each from the same random state, and compares all that it returns and leaves.
+
+    Eager always agrees with eager. So the fitted model must have run segments, unless `captured` is off,
+    and under `budget="min"` it must have saved some of the memory that it could.
+    """
+    state = tightfit.api._state(model, "both")
+    steps = state.steps
     results, states = [], []
     for each in (model, twin):
         torch.manual_seed(seed)
@@ -56,7 +62,17 @@ def both(model, twin, work, seed=0, tolerance=1e-4):
         assert_close(ours, theirs, tolerance, f"result {position}")
     assert torch.equal(*states), "the generator is not where eager leaves it"
     assert_same_state(model, twin, tolerance)
+    if captured:
+        assert tightfit.stats_of(model).compiles, f"nothing was captured: {eager_reasons(model)}"
+    if state.steps > steps and state.options.budget.least:
+        plan = tightfit.plan_of(model)
+        assert plan.peak == plan.floor
+        assert plan.floor == plan.unconstrained or actions(model) - {"keep", "eager"} or offloaded(plan)
     return results[0]
+
+
+def offloaded(plan):
+    return sum(segment.offloaded_bytes for segment in plan.segments)
 
 
 def step_of(loss_of, seed=0):

@@ -1,8 +1,7 @@
 """`fit`, and the functions that ask about a fitted model."""
 
-import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from os import PathLike
 from typing import Any, TypeVar
 
@@ -15,6 +14,7 @@ from tightfit.capture import marks
 from tightfit.planner.plan import Plan
 from tightfit.runtime.fitted import EagerRegion, Fitted
 from tightfit.runtime.options import Options
+from tightfit.runtime.stand_in import StandIn, stand_in_of
 from tightfit.runtime.trial import foresee
 
 Target = TypeVar("Target", bound=Callable[..., Any])
@@ -29,35 +29,7 @@ class Stats:
     eager_regions: list[EagerRegion]
 
 
-class _Forward:
-    """Stands in for a module's `forward`, or for a function. A copy of it starts afresh."""
-
-    def __init__(
-        self, forward: Callable[..., Any], module: nn.Module | None, options: Options, own: bool
-    ) -> None:
-        functools.update_wrapper(self, forward, updated=())
-        self.original, self.module, self.options = forward, module, options
-        self.own = own  # the instance had a `forward` of its own before
-        self.fitted: Fitted | None = Fitted(forward, module, options)
-
-    @_torch.uncaptured
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.original(*args, **kwargs) if self.fitted is None else self.fitted(args, kwargs)
-
-    def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        return self if instance is None else functools.partial(self, instance)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        forward = self.original if self.own or self.module is None else None
-        return (
-            _Forward.__new__,
-            (_Forward,),
-            (forward, self.module, replace(self.options, optimizer=None), self.own),
-        )
-
-    def __setstate__(self, state: tuple[Any, nn.Module | None, Options, bool]) -> None:
-        forward, module, options, own = state
-        _Forward.__init__(self, forward or type(module).forward.__get__(module), module, options, own)  # type: ignore[union-attr]
+_Forward = StandIn  # pickles of a model that version 0.1 fitted name it so
 
 
 def _refuse_replicas() -> None:
@@ -104,30 +76,22 @@ def fit(
     )
     marked = marks.modules_named(target, options.checkpoints or ())
     if not isinstance(target, nn.Module):
-        forward = target.original if isinstance(target, _Forward) else target
-        return _Forward(forward, None, options, own=False)  # type: ignore[return-value]
-    if _stand_in(target) is not None:
+        forward = target.original if isinstance(target, StandIn) else target
+        return StandIn(forward, None, options, own=False)  # type: ignore[return-value]
+    if stand_in_of(target) is not None:
         release(target)
     for module in marked:
         module.register_forward_hook(marks.mark_output)
-    target.forward = _Forward(target.forward, target, options, own="forward" in vars(target))
+    target.forward = StandIn(target.forward, target, options, own="forward" in vars(target))
     _torch.on_replication(target, _refuse_replicas)
     return target
 
 
-def _stand_in(fitted: Any) -> _Forward | None:
-    """Other libraries may have wrapped its `forward` since."""
-    forward = vars(fitted).get("forward") if isinstance(fitted, nn.Module) else fitted
-    while forward is not None and not isinstance(forward, _Forward):
-        forward = getattr(forward, "__wrapped__", None)
-    return forward if forward is not None and forward.fitted is not None else None
-
-
-def _found(fitted: Any, function: str) -> _Forward:
+def _found(fitted: Any, function: str) -> StandIn:
     """It may lie inside a wrapper, such as DDP's or PEFT's."""
     inside = fitted.modules() if isinstance(fitted, nn.Module) else ()
-    own = _stand_in(fitted)
-    found = list(filter(None, map(_stand_in, inside))) if own is None else [own]
+    own = stand_in_of(fitted)
+    found = list(filter(None, map(stand_in_of, inside))) if own is None else [own]
     if len(found) != 1:
         problem = f"holds {len(found)} fitted modules" if found else "is not fitted"
         raise ValueError(
@@ -158,8 +122,9 @@ def plan_for(fitted: Any, /, *args: Any, **kwargs: Any) -> Plan:
     Raises:
         BudgetError: If no plan fits.
     """
+    stand_in = _found(fitted, "plan_for")
     with torch.enable_grad():
-        return foresee(_state(fitted, "plan_for"), args, kwargs)
+        return foresee(_state(fitted, "plan_for"), stand_in.work(args, kwargs))
 
 
 def stats_of(fitted: Any) -> Stats:
@@ -173,13 +138,9 @@ def stats_of(fitted: Any) -> Stats:
 
 def release(fitted: Any) -> None:
     """Restore the original, and free every graph, pool and file. A forward in flight can still finish."""
-    forward = _found(fitted, "release")
-    forward.fitted, module = None, forward.module
-    if module is not None:
-        _torch.on_replication(module, None)
-        if forward.options.checkpoints:
-            marks.unmark(module)
-        if vars(module).get("forward") is forward:
-            del module.forward
-            if forward.own:
-                module.forward = forward.original
+    stand_in = _found(fitted, "release")
+    stand_in.remove()
+    if stand_in.module is not None:
+        _torch.on_replication(stand_in.module, None)
+        if stand_in.options.checkpoints:
+            marks.unmark(stand_in.module)

@@ -2,6 +2,7 @@
 
 import psutil
 import pytest
+import torch
 
 from tightfit.device import host
 
@@ -51,6 +52,7 @@ def test_without_groups_it_is_the_machines_memory(cgroups):
     [
         ("LOCAL_WORLD_SIZE", "8", 8),
         ("SLURM_STEP_TASKS_PER_NODE", "4(x2),3", 4),
+        ("SLURM_STEP_TASKS_PER_NODE", "2,4", 4),
         ("OMPI_COMM_WORLD_LOCAL_SIZE", "2", 2),
         ("LOCAL_WORLD_SIZE", "", 1),
     ],
@@ -58,3 +60,11 @@ def test_without_groups_it_is_the_machines_memory(cgroups):
 def test_launchers_tell_how_many_ranks_share_the_host(name, value, ranks, monkeypatch):
     monkeypatch.setenv(name, value)
     assert host.local_ranks() == ranks
+
+
+def test_a_launcher_of_one_task_does_not_hide_the_ranks_that_it_spawned(monkeypatch):
+    monkeypatch.setenv("SLURM_STEP_TASKS_PER_NODE", "1")
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 16)
+    monkeypatch.setattr(torch.accelerator, "device_count", lambda: 8)
+    assert host.local_ranks() == 8

@@ -3,6 +3,7 @@
 import copy
 import gc
 import io
+import threading
 import weakref
 
 import pytest
@@ -187,7 +188,7 @@ def test_moving_loading_copying_and_pickling():
 
 
 def held_storages():
-    scopes = list(ledger_of(torch.device("cpu")).scopes())
+    scopes = list(ledger_of(torch.device("cpu"), threading.get_ident()).scopes())
     return [
         weakref.ref(t.untyped_storage())
         for s in scopes
@@ -255,7 +256,9 @@ def test_a_newer_forward_evicts_from_an_older_one():
     both(model, twin, lambda each: each(rows(1024)).sum().backward())
     rebudget(model, tightfit.plan_of(model).unconstrained + 100_000)
     first = model(rows(1024)).sum()
-    (scope,) = [scope for scope in ledger_of(torch.device("cpu")).scopes() if scope.pending]
+    (scope,) = [
+        scope for scope in ledger_of(torch.device("cpu"), threading.get_ident()).scopes() if scope.pending
+    ]
     before = scope.held_bytes
     second = model(rows(1024, 1)).sum()
     assert scope.held_bytes < before / 4

@@ -37,4 +37,8 @@ def test_one_spike_takes_at_most_a_tenth(peak_after):
 
 
 def test_a_step_that_compiles_teaches_nothing(peak_after):
-    assert peak_after(1 << 29) < 1 << 20
+    after_a_spike = peak_after(1 << 29)
+    fresh = tightfit.fit(models.Net(lambda net, x: net.through(x).sum()), "1GiB")
+    for _ in range(2):
+        fresh(models.random(512, 16).requires_grad_()).backward()
+    assert after_a_spike == pytest.approx(tightfit.plan_of(fresh).peak, rel=0.01)

@@ -92,6 +92,42 @@ def test_optimizer_state_on_the_host_comes_out_of_it(most_pinned):
 
 
 @pytest.mark.cuda
+def test_that_state_is_refused_without_offloading_too():
+    model = tightfit.fit(
+        plain_net(depth=24, width=256).cuda(), compile=False, offload=False, host_budget="8MiB"
+    )
+    optimizer = tightfit.shard(torch.optim.AdamW(model.parameters()), model, state_device="cpu")
+    with pytest.raises(tightfit.BudgetError, match=r"host_budget is 8\.0 MiB"):
+        model(torch.ones(8, 256, device="cuda"))
+    assert not optimizer.memory().state
+
+
+@pytest.mark.simulator
+def test_state_that_comes_later_takes_the_pools_place(most_pinned):
+    model = tightfit.fit(plain_net(depth=24, width=256).cuda(), "min", compile=False, host_budget="18MiB")
+    x = torch.ones(1024, 256, device="cuda")
+    model(x).sum().backward()
+    assert offloaded_bytes(model) > 12 * MiB
+    optimizer = tightfit.shard(torch.optim.AdamW(model.parameters()), model, state_device="cpu")
+    for _ in range(2):
+        model(x).sum().backward()
+        optimizer.step()
+    assert most_pinned() <= 18 * MiB
+
+
+@pytest.mark.simulator
+def test_fitted_models_share_it_and_release_gives_it_back(most_pinned):
+    before = cudasim.pinned_bytes()
+    pair = [tightfit.fit(plain_net(depth=24).cuda(), "min", compile=False, host_budget="8MiB") for _ in "ab"]
+    for model in pair:
+        train(model)
+    assert 4 * MiB < most_pinned() <= 8 * MiB
+    for model in pair:
+        tightfit.release(model)
+    assert cudasim.pinned_bytes() - before < MiB
+
+
+@pytest.mark.cuda
 def test_a_refusal_says_when_more_host_memory_would_help():
     model, x = plain_net(depth=64).cuda(), rows(ROWS).cuda()
     floor = tightfit.plan_for(tightfit.fit(model, "min", compile=False), x).floor

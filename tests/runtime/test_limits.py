@@ -94,6 +94,34 @@ def test_segments_become_expandable_only_for_a_large_budget_and_the_users_settin
     assert refused[2] < full[2] - 0.05  # more is left for gaps
 
 
+def just_above_an_odd_number_of_mib():
+    model, peaks = tightfit.fit(with_loss(150, 256).cuda(), "1.25GiB", compile=False, offload=False), []
+    x = torch.ones(11 * 1024 + 16, 256, device="cuda")
+    for _ in range(3):
+        torch.cuda.reset_peak_memory_stats()
+        model(x)["loss"].backward()
+        peaks.append(torch.cuda.max_memory_allocated())
+    return peaks
+
+
+@pytest.mark.cuda
+def test_the_rounding_of_fixed_segments_is_within_the_budget():
+    settings = {"PYTORCH_ALLOC_CONF": "expandable_segments:False", "CUDASIM_LARGEST_VALUE": "65536"}
+    peaks = in_a_new_process(just_above_an_odd_number_of_mib, **settings)
+    assert GiB < min(peaks) <= max(peaks) <= 1.25 * GiB
+
+
+@pytest.mark.simulator
+def test_the_cache_gives_back_what_is_left_for_kernels():
+    with cudasim.card_memory(3 * GiB), cudasim.skipping_values(1 << 16):
+        model, x = tightfit.fit(with_loss().cuda(), compile=False), rows().cuda()
+        model(x)["loss"].backward()
+        torch.empty(torch.cuda.mem_get_info()[0] - 60 * MiB, dtype=torch.uint8, device="cuda")
+        assert torch.cuda.mem_get_info()[0] < 100 * MiB
+        model(x)["loss"].backward()
+        assert torch.cuda.mem_get_info()[0] > 150 * MiB
+
+
 def floor_as_budget():
     model, x, peaks = with_loss().cuda(), rows(4096).cuda(), []
     optimizer = torch.optim.AdamW(model.parameters())
@@ -182,6 +210,7 @@ def test_state_that_will_never_come_is_not_counted():
     optimizers += [torch.optim.AdamW(model.parameters()) for _ in range(2)]
     assert state_bytes() == pytest.approx(2 * sum(w.nbytes for w in model.layers.parameters()), rel=0.02)
     optimizers.append(torch.optim.SGD(model.parameters(), momentum=0.9))
+    assert state_bytes() == sum(weight.nbytes for weight in model.layers.parameters())  # the least of them
     train(model, optimizers[-1], x)
     assert state_bytes() == sum(weight.nbytes for weight in model.layers.parameters())
 

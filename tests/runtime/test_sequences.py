@@ -2,6 +2,7 @@
 
 import gc
 import tempfile
+import threading
 
 import models
 import torch
@@ -147,6 +148,6 @@ def test_two_thousand_mixed_steps_leave_nothing_behind(tmp_path):
     (objects, pool), (objects_later, pool_later) = steps(96), steps(2000)
     assert objects_later <= objects + 100
     assert pool_later == pool
-    assert not list(ledger_of(batches[0].device).scopes())
+    assert not list(ledger_of(batches[0].device, threading.get_ident()).scopes())
     twin.load_state_dict(model.state_dict())
     assert_close(model.eval()(batches[0]), twin.eval()(batches[0]))

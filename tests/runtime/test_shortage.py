@@ -101,6 +101,39 @@ def test_a_second_shortage_is_a_refusal_after_which_the_model_trains(first, fail
     both(model, twin, step)
 
 
+RUNS = []
+
+
+@torch.library.custom_op("tightfit_tests::counted", mutates_args=())
+def counted(x: torch.Tensor) -> torch.Tensor:
+    RUNS.append(1)
+    return torch.full_like(x, len(RUNS))
+
+
+counted.register_fake(torch.empty_like)
+
+
+@pytest.mark.cuda
+def test_a_custom_operator_is_not_run_again(failing):
+    model = Net(lambda net, x: (net.through(x) * counted(x)).sum(), depth=1).cuda()
+    tightfit.fit(model, "4GiB", compile=False)
+    model(rows().cuda()).backward()
+    RUNS.clear()
+    failing(1)
+    with pytest.raises(tightfit.BudgetError):
+        model(rows().cuda())
+    assert len(RUNS) == 1
+
+
+@pytest.mark.cuda
+def test_shortages_that_come_again_and_again_cut_the_budget_only_so_far(failing):
+    model, x = tightfit.fit(with_loss(4), "4GiB", compile=False), rows().cuda()
+    for _ in range(8):
+        failing(1)
+        model(x).backward()
+    assert 0.84 * 4096 * MiB < tightfit.plan_of(model).budget < 0.9 * 4096 * MiB
+
+
 @contextlib.contextmanager
 def leaving(nbytes):
     """Another program takes all but this much. Yields what counts the shortages from then on."""

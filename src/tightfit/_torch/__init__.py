@@ -6,7 +6,8 @@ import, so the functions that need them import them.
 
 import contextlib
 import functools
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+import inspect
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -122,6 +123,33 @@ def on_replication(module: torch.nn.Module, callback: Callable[[], Any] | None) 
         vars(module)["_replicate_for_data_parallel"] = callback
 
 
+def replaced_call(module: torch.nn.Module) -> Callable[..., Any] | None:
+    return vars(module).get("_compiled_call_impl")
+
+
+def replace_call(module: torch.nn.Module, call: Callable[..., Any] | None) -> Callable[..., Any] | None:
+    """Calling the module runs this from now on, as after `module.compile()`. Returns what it ran before."""
+    before = vars(module).pop("_compiled_call_impl", None)
+    if call is not None:
+        vars(module)["_compiled_call_impl"] = call
+    return before
+
+
+def plain_call(module: torch.nn.Module) -> Callable[..., Any]:
+    """Its hooks, and then its forward."""
+    return module._call_impl
+
+
+def takes_derivatives_itself() -> bool:
+    """Whether the caller is inside forward-mode differentiation, or a transform of `torch.func`."""
+    return torch.autograd.forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
+def call_host_kernel(operator: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Past any dispatch mode, which still sees the operators that the kernel calls."""
+    return operator.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), *args, **kwargs)
+
+
 def active_ddp() -> torch.nn.parallel.DistributedDataParallel | None:
     return torch.nn.parallel.DistributedDataParallel._get_active_ddp_module()
 
@@ -144,12 +172,40 @@ def plain_parts(tensor: Tensor) -> list[Tensor]:
     """The tensors that hold the data of a sparse or wrapped one, as far as it tells."""
     if tensor.is_sparse:
         return [tensor._indices(), tensor._values()]
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return [tensor.crow_indices(), tensor.col_indices(), tensor.detach().values()]
+    if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        return [tensor.ccol_indices(), tensor.row_indices(), tensor.detach().values()]
     names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else []
     return [part for name in names if isinstance(part := getattr(tensor, name), Tensor)]
 
 
+def dense_parts(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """The plain ones themselves, and those that hold the others' data."""
+    return [
+        part
+        for tensor in tensors
+        for part in ([tensor] if has_plain_storage(tensor) else dense_parts(plain_parts(tensor)))
+    ]
+
+
+def data_bytes(tensor: Tensor) -> int:
+    return sum(part.nbytes for part in dense_parts([tensor]))
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def python_of(node: Any) -> tuple[Any, ...]:
+    """The backward of an autograd node that has one in Python, and then the code that fills its context."""
+    function = getattr(node, "_forward_cls", None)
+    if function is None:
+        return ()
+    if function.backward.__module__ == "torch._library.autograd":  # it stands for a custom operator's
+        info = inspect.getclosurevars(function.backward).nonlocals["info"]
+        return tuple(filter(None, (info._backward_fn, info._setup_context_fn)))
+    return function.backward, function.forward, function.setup_context
 
 
 def order_of(node: Any) -> int:

@@ -3,11 +3,13 @@
 import collections
 import inspect
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 import torch
 from torch import nn
+
+from tightfit._torch.breaks import Judges, breaking_at_python_state
 
 LIMITS_RECAPTURES = "isolate_recompiles" in inspect.signature(torch.compile).parameters
 # By default Dynamo skips some checks, and then runs a stale graph: without a new hook, say, or with no
@@ -24,7 +26,9 @@ _EVERY_GUARD = {
 class Dynamo:
     """Dynamo with its own settings, recompile count and memory of sizes, in force only during a call."""
 
-    def __init__(self, function: Callable[..., Any], backend: Callable[..., Any], **settings: Any) -> None:
+    def __init__(
+        self, function: Callable[..., Any], backend: Callable[..., Any], judges: Judges, **settings: Any
+    ) -> None:
         from torch._dynamo import config
 
         options: dict[str, Any] = {"isolate_recompiles": True} if LIMITS_RECAPTURES else {}
@@ -33,6 +37,7 @@ class Dynamo:
             settings["recompile_limit"] = settings["accumulated_recompile_limit"]
         self._settings = config.patch(_EVERY_GUARD | settings)  # made once: each leaves a context variable
         self._sizes_seen: Any = None
+        self._judges, self._is_running = judges, False
         with self._settings:
             self._compiled = torch.compile(function, backend=backend, **options)
         self.breaks: list[tuple[str, Sequence[Any]]] = []  # the reason, and the user's stack
@@ -49,17 +54,35 @@ class Dynamo:
     def __call__(self, *args: Any) -> Any:
         from torch._dynamo import pgo, utils
 
+        if self._is_running:  # torch's patch of its settings cannot be entered twice
+            return self._compiled(*args)
         if self._sizes_seen is None:
             self._sizes_seen = collections.defaultdict(pgo.CodeState)
         theirs, pgo._CODE_STATE = pgo._CODE_STATE, self._sizes_seen
-        known = len(utils.graph_break_reasons)
+        known, self._is_running = len(utils.graph_break_reasons), True
         try:
-            with self._settings:
+            with self._settings, breaking_at_python_state(self._judges):
                 return self._compiled(*args)
         finally:
-            pgo._CODE_STATE = theirs
+            pgo._CODE_STATE, self._is_running = theirs, False
             self.breaks += [(found.reason, found.user_stack) for found in utils.graph_break_reasons[known:]]
             del utils.graph_break_reasons[known:]
+
+
+class Capture:
+    """What Dynamo is capturing at this moment. Only a backend may ask."""
+
+    def __init__(self) -> None:
+        from torch._dynamo import utils
+        from torch._dynamo.symbolic_convert import InstructionTranslator
+
+        translator = InstructionTranslator.current_tx()
+        self.code: CodeType = translator.f_code
+        failures = utils.guard_failures.get(self.code)
+        # Why the last graph of this code would not do.
+        self.cause = failures[-1].strip().partition("\n")[0] if failures else "unknown"
+        seen = translator.output.side_effects.keepalive
+        self.module_classes = {type(each) for each in seen if isinstance(each, nn.Module)}
 
 
 def dynamo_setting(name: str) -> Any:
@@ -68,9 +91,9 @@ def dynamo_setting(name: str) -> Any:
     return getattr(config, name)
 
 
-def unguarded_facts(modules: Iterable[nn.Module]) -> Hashable:
-    """What Dynamo reads when it inlines these modules' calls, and never checks again."""
-    kinds = {base for kind in set(map(type, modules)) for base in kind.__mro__} - {nn.Module, object}
+def unguarded_facts(classes: Iterable[type]) -> Hashable:
+    """What Dynamo reads when it inlines calls of modules of these classes, and never checks again."""
+    kinds = {base for kind in classes for base in kind.__mro__} - {nn.Module, object}
     members = (member for kind in kinds for member in vars(kind).values())
     # By their code, so that a wrapper which is made anew in every step does not count as a change.
     methods = frozenset(id(member.__code__) for member in members if type(member) is FunctionType)

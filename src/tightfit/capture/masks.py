@@ -61,7 +61,7 @@ def _mask_of(op: Op) -> Op | None:
 def probe_of(graph: Graph) -> Probe:
     """The masks that are cheap and safe to compute ahead of the graph, and the operations that do so."""
     written = {storage for op in graph.ops for storage in op.writes}
-    safe = {op for op in (*graph.inputs, *graph.constants) if not op.storages & written}
+    safe = {op for op in (*graph.inputs, *graph.constants, *graph.numbers) if not op.storages & written}
     if any(op.effect for op in graph.ops):
         return Probe((), ())
     for op in graph.ops:

@@ -15,13 +15,14 @@ class Mode:
     grad: bool
     autocast: tuple[torch.dtype | None, ...]  # for each kind of device
     attention_kernels: tuple[bool, ...]
+    default_dtype: torch.dtype
 
     @staticmethod
     def current() -> "Mode":
         autocast = tuple(
             torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None for kind in KINDS
         )
-        return Mode(torch.is_grad_enabled(), autocast, _torch.attention_kernels())
+        return Mode(torch.is_grad_enabled(), autocast, _torch.attention_kernels(), torch.get_default_dtype())
 
     def set(self) -> None:
         torch.set_grad_enabled(self.grad)
@@ -30,6 +31,17 @@ class Mode:
             if dtype is not None:
                 torch.set_autocast_dtype(kind, dtype)
         _torch.set_attention_kernels(self.attention_kernels)
+        torch.set_default_dtype(self.default_dtype)
+
+
+@contextlib.contextmanager
+def default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)
 
 
 @contextlib.contextmanager

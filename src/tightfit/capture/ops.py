@@ -64,6 +64,13 @@ def same_layout(shape: Sequence[int], stride: Sequence[int], other: Sequence[int
     return stride == other or all(n < 2 or a == b for n, a, b in zip(shape, stride, other, strict=True))
 
 
+def restrided(tensor: Tensor, stride: Sequence[int]) -> Tensor:
+    """`tensor`, or a copy of it with these strides. One of another rank is a kernel's private workspace."""
+    if tensor.ndim != len(stride) or not tensor.numel() or same_layout(tensor.shape, stride, tensor.stride()):
+        return tensor
+    return tensor.new_empty_strided(tensor.shape, stride).copy_(tensor)
+
+
 def with_strides(tensor: Tensor, spec: Spec, sizes: Mapping[Expr, Any]) -> Tensor:
     """While tracing: `tensor`, or a copy of it if its strides are not those of `spec`."""
     hints = {symbol: hint(size) for symbol, size in sizes.items()}
@@ -124,8 +131,10 @@ class Op:
 class Graph:
     inputs: tuple[Op, ...]
     constants: dict[Op, Tensor]
-    symbols: dict[Expr, int]  # which input gives each
+    symbols: dict[Expr, int]  # the sizes that segments are traced for, and which input gives each
     hints: dict[Expr, int]  # the values that it was captured with
+    variables: dict[Expr, int]  # other Python numbers that change from call to call, likewise
+    numbers: dict[Op, Expr]  # tensors of one element, each made from those for every call
     ops: tuple[Op, ...]
     outputs: tuple[Any, ...]
     first_mode: Mode

@@ -35,6 +35,11 @@ def has_its_loss(result: Any) -> bool:
     return isinstance(loss, Tensor) and loss.requires_grad and loss.numel() == 1
 
 
+def has_fields(result: Any, names: tuple[str, ...]) -> bool:
+    fields = fields_of(result)
+    return fields is not None and all(fields.get(name) is not None for name in names)
+
+
 def selected(result: Any, names: tuple[str, ...]) -> Any:
     """Dynamo traces this, so the fields that the caller does not read never leave the graph."""
     fields = fields_of(result)

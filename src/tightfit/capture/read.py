@@ -5,7 +5,7 @@ call does.
 import contextlib
 import operator
 import re
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, fx
 
 from tightfit import _torch
+from tightfit.capture import python_state, variables
 from tightfit.capture.marks import mark
 from tightfit.capture.modes import Mode, changing_modes
 from tightfit.capture.ops import Graph, Op, Scalar, Spec, call, expression_of, substituted, without_dead
@@ -23,6 +24,18 @@ _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 class Unreadable(Exception):
     """The graph can only run as it is."""
+
+
+class _SizeFromFloat(Exception):
+    """Segments are traced for whole numbers only."""
+
+
+def _is_float(node: fx.Node) -> bool:
+    return isinstance(node.meta.get("example_value"), (float, torch.SymFloat))
+
+
+def _is_symbol(value: Any) -> bool:
+    return isinstance(value, torch.SymFloat) and value.node.expr.is_Symbol
 
 
 def changed(tensor: Tensor) -> Tensor:
@@ -58,12 +71,18 @@ def read(module: fx.GraphModule, examples: Sequence[Any]) -> Graph:
         raise Unreadable("it has no plain tensors")
     if any(_torch.operator_name(node.target) == _torch.FORWARD_MODE for node in module.graph.nodes):
         raise Unreadable("it takes forward-mode derivatives")
-    symbolic = any(isinstance(node.meta.get("example_value"), _SYMBOLIC) for node in placeholders)
+    symbolic = any(isinstance(value, _SYMBOLIC) for value in values)
     dispatcher = _torch.python_dispatcher() if symbolic else contextlib.nullcontext()
-    reader = _Reader(module)
+    given = dict(zip(placeholders, examples, strict=True))
     with changing_modes(), fakes[0].fake_mode, dispatcher:
         try:
-            return reader.run(dict(zip(placeholders, examples, strict=True)))
+            try:
+                with changing_modes():
+                    return _Reader(module).run(given)
+            except _SizeFromFloat as error:
+                for number in error.args[0]:
+                    float(number)  # which fixes it, so that Dynamo captures again for another value
+                return _Reader(module).run(given)
         except Unreadable:
             raise
         except Exception as error:
@@ -107,6 +126,16 @@ def _hooks_on(value: Any) -> int:
     return sum(map(_torch.hook_count, _torch.tensor_leaves(value)))
 
 
+def _why_backward_must_wait(result: Any, given: Any) -> str | None:
+    """For an operator whose backward is written in Python."""
+    older = {tensor.grad_fn for tensor in _torch.tensor_leaves(given)}
+    nodes = {tensor.grad_fn for tensor in _torch.tensor_leaves(result)} - older
+    reasons = (
+        python_state.why_backward_must_wait(*code) for code in filter(None, map(_torch.python_of, nodes))
+    )
+    return next(filter(None, reasons), None)
+
+
 class _Reader:
     def __init__(self, module: fx.GraphModule) -> None:
         self.module = module
@@ -119,6 +148,8 @@ class _Reader:
         self.constants: dict[Op, Tensor] = {}
         self.symbols: dict[Any, int] = {}
         self.hints: dict[Any, int] = {}
+        self.floats: dict[Any, int] = {}
+        self.positions: dict[fx.Node, int] = {}
 
     def run(self, examples: dict[fx.Node, Any]) -> Graph:
         first_mode = Mode.current()
@@ -128,16 +159,19 @@ class _Reader:
         self.read_body(self.module)
         outputs = tuple(self.named(self.module.graph.output_node().args[0]))
         ops = without_dead(self.ops, outputs)
-        return Graph(
+        graph = Graph(
             tuple(self.inputs),
             self.constants,
             self.symbols,
             self.hints,
+            self.floats,
+            {},
             ops,
             outputs,
             first_mode,
             Mode.current(),
         )
+        return variables.as_tensors(graph)
 
     def read_body(self, module: fx.GraphModule) -> None:
         for node in module.graph.nodes:
@@ -147,6 +181,8 @@ class _Reader:
                 raise Unreadable(f"it calls the module {node.target} without tracing it")
             elif node.target is _inlined:
                 self.inline(node)
+            elif node.target == "item" and node.args[0] in self.positions and _is_float(node):
+                self.read_float(node)
             elif node.op.startswith("call"):
                 self.read_call(node)
 
@@ -183,14 +219,15 @@ class _Reader:
             self.names[node] = op
 
     def rename(self, tensor: Tensor, op: Op) -> None:
+        for size in (*tensor.shape, *tensor.stride()) if self.floats else ():
+            if not self.floats.keys().isdisjoint(getattr(expression_of(size), "free_symbols", ())):
+                raise _SizeFromFloat([value for value in self.values.values() if _is_symbol(value)])
         op.spec = Spec.of(tensor)
-        self.check_symbols(*op.spec.shape, *op.spec.stride)
+        self.check_symbols(self.symbols.keys(), *op.spec.shape, *op.spec.stride)
         self.latest[id(tensor)] = op
 
-    def check_symbols(self, *expressions: Any) -> None:
-        if self.ops and any(
-            not getattr(e, "free_symbols", set()) <= self.symbols.keys() for e in expressions
-        ):
+    def check_symbols(self, known: Set[Any], *expressions: Any) -> None:
+        if self.ops and any(not getattr(e, "free_symbols", set()) <= known for e in expressions):
             raise Unreadable("a size in it depends on the values in a tensor")
 
     def read_input(self, node: fx.Node, example: Any) -> None:
@@ -206,10 +243,20 @@ class _Reader:
                 self.hints[value.node.expr] = value.node.hint
         else:
             op.foreign = f"it takes a {type(example).__name__}"
+        self.positions[node] = len(self.inputs)
         self.inputs.append(op)
         self.describe(op, node, value)
         if isinstance(value, torch.SymInt) and op.foreign is None:
             self.names[node] = Scalar(expression_of(value))
+
+    def read_float(self, node: fx.Node) -> None:
+        """Dynamo passes a float that changes as a tensor, and takes it out again."""
+        value = self.values[node] = node.meta["example_value"]
+        if _is_symbol(value):
+            self.floats[value.node.expr] = self.positions[node.args[0]]  # type: ignore[index]
+            self.names[node] = Scalar(value.node.expr)
+        else:  # some operator has fixed it, and a guard checks that
+            self.values[node] = self.names[node] = float(value)
 
     def read_constant(self, module: fx.GraphModule, node: fx.Node) -> None:
         value = operator.attrgetter(str(node.target))(module)
@@ -242,6 +289,8 @@ class _Reader:
         self.record(node, op, value)
         if hooked:
             op.foreign = "autograd must see a tensor's hook itself"
+        if not isinstance(node.target, _torch.HigherOrderOperator):
+            op.foreign = op.foreign or _why_backward_must_wait(value, (args, kwargs))
 
     def record(self, node: fx.Node, op: Op, value: Any) -> None:
         numbers = _torch.tree_leaves(tuple(value) if isinstance(value, torch.Size) else value)
@@ -278,7 +327,7 @@ class _Reader:
     def scalar(self, number: Any) -> Any:
         if not isinstance(number, _SYMBOLIC):
             return number
-        self.check_symbols(number.node.expr)
+        self.check_symbols(self.symbols.keys() | self.floats.keys(), number.node.expr)
         return Scalar(expression_of(number))
 
 

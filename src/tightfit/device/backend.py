@@ -4,6 +4,7 @@ This much is enough for `shard`, `save` and `load` on any accelerator. `fit` als
 device's kernels, allocator and speed, which a subclass supplies; on any other device it refuses to run.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -55,6 +56,11 @@ class Backend:
     def __init__(self, device: torch.device) -> None:
         self.device = device
 
+    @property
+    def shares_host_memory(self) -> bool:
+        """Then moving a tensor to the host frees nothing."""
+        return self.is_host
+
     # Kernels
 
     @property
@@ -83,6 +89,13 @@ class Backend:
 
     def make_room_for(self, budget_bytes: int | None) -> None:
         """Set the allocator up for a budget, which is None if it is all that the device has."""
+
+    def rounding_bytes(self, sizes: Iterable[int]) -> int:
+        """What the allocator may count for storages of these sizes, beyond their sum."""
+        return 0
+
+    def keep_reserve(self) -> None:
+        """Between steps: give cached memory back if it has grown into what `capacity` left for others."""
 
     def warm_up(self) -> None:
         """Have libraries take now what they keep for the current stream, so that it can be measured."""

@@ -5,6 +5,7 @@ import os
 import sys
 import threading
 import warnings
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -26,6 +27,9 @@ _MOST_CONTEXT_SHARE = 0.05
 # When it runs short, it can take the pages out of an expandable segment's gaps, but not out of a fixed one's.
 _EXPANDABLE_GAPS, _FIXED_GAPS = (0.02, 0.09), (0.1, 0.2)
 _ROOMY_SHARE = 0.6  # a budget under this share of the device leaves room for any gaps
+# Fixed segments are multiples of 2 MiB, and of 20 MiB for blocks under 10. A rest of up to 1 MiB is not
+# split off, and counts as allocated.
+_SEGMENT_GRAIN_BYTES, _OWN_SEGMENT_BYTES, _UNSPLIT_BYTES = 2 << 20, 10 << 20, 1 << 20
 
 # What one multiprocessor does in a cycle, by compute capability: single precision, and half on tensor cores.
 _FLOPS_PER_CYCLE = {(0, 0): (256, 256), (7, 0): (128, 1024), (8, 0): (128, 2048), (8, 6): (256, 1024)}
@@ -45,6 +49,12 @@ class Cuda(Backend):
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
         self._warm: set[tuple[int, torch.Stream]] = set()
+        self._expandable = True  # as of the last measurement, like the next
+        self._most_reserved_bytes: int | None = None
+
+    @cached_property
+    def shares_host_memory(self) -> bool:
+        return bool(torch.cuda.get_device_properties(self.device).is_integrated)
 
     @cached_property
     def rates(self) -> Rates:
@@ -60,9 +70,22 @@ class Cuda(Backend):
         return min(cap, torch.accelerator.memory_reserved(self.device) + max(0, free - growth))
 
     def capacity(self, in_use_bytes: int) -> Capacity:
-        gaps = _EXPANDABLE_GAPS if allocator.settings().expandable else _FIXED_GAPS
-        reachable = self._reachable_bytes()
+        self._expandable = allocator.settings().expandable
+        reachable = self._most_reserved_bytes = self._reachable_bytes()
+        gaps = _EXPANDABLE_GAPS if self._expandable else _FIXED_GAPS
         return Capacity(*(int(reachable * (1 - share)) for share in gaps))
+
+    def rounding_bytes(self, sizes: Iterable[int]) -> int:
+        return sum(
+            min(-n % _SEGMENT_GRAIN_BYTES, _UNSPLIT_BYTES) * min(n, _OWN_SEGMENT_BYTES) // _OWN_SEGMENT_BYTES
+            for n in (() if self._expandable else sizes)
+            if n > _UNSPLIT_BYTES
+        )
+
+    def keep_reserve(self) -> None:
+        most = self._most_reserved_bytes
+        if most is not None and torch.accelerator.memory_reserved(self.device) > most:
+            self.empty_cache()
 
     def make_room_for(self, budget_bytes: int | None) -> None:
         """Switch to expandable segments, which leave far smaller gaps, unless the user has chosen."""

@@ -34,15 +34,18 @@ def available_bytes() -> int:
 
 
 def local_ranks() -> int:
-    """How many ranks share this host, as torchrun, Open MPI or Slurm tells."""
-    for name in ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_STEP_TASKS_PER_NODE"):
-        # Slurm lists the nodes' counts, as in "4(x2),3", the largest first.
-        if (count := os.environ.get(name, "").split(",")[0].partition("(")[0]).isdecimal():
-            return max(1, int(count))
-    distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-    return (
-        min(torch.distributed.get_world_size(), torch.accelerator.device_count() or 1) if distributed else 1
-    )
+    """How many ranks share this host. A launcher may not know of all, so the largest figure counts."""
+    names = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_STEP_TASKS_PER_NODE")
+    # Slurm lists the nodes' counts, as in "4(x2),3".
+    told = (part.partition("(")[0] for name in names for part in os.environ.get(name, "").split(","))
+    counts = [int(count) for count in told if count.isdecimal()]
+    if (
+        max(counts, default=1) == 1
+        and torch.distributed.is_available()
+        and torch.distributed.is_initialized()
+    ):
+        counts.append(min(torch.distributed.get_world_size(), torch.accelerator.device_count()))
+    return max([1, *counts])
 
 
 def _cgroups() -> Iterator[tuple[int, int]]:

@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, UntypedStorage
 
-from tightfit.device.backends import backend_of, is_host
+from tightfit.device.backends import backend_of
 from tightfit.device.link import Link, Transfer, link_rate
 from tightfit.device.progress import say
 from tightfit.device.sizes import format_size
@@ -41,7 +41,7 @@ def _bytes_of(storage: UntypedStorage) -> Tensor:
 
 
 class Tier(ABC):
-    """A pool that only grows. A storage may lie in several extents, so the pool never fragments."""
+    """A pool of bytes. A storage may lie in several extents, so the pool never fragments."""
 
     bytes_per_ns: float
     in_host_memory = False
@@ -89,6 +89,15 @@ class Tier(ABC):
                 merged.append(extent)
         self._free = merged
 
+    def shrink_to(self, nbytes: int) -> None:
+        """If the pool is larger and nothing lies in it, it starts again from nothing."""
+        if self.pool_bytes > nbytes and not self.used_bytes:
+            self.pool_bytes, self._free = 0, []
+            self._clear()
+
+    def _clear(self) -> None:  # noqa: B027
+        """A file's space is simply used again."""
+
     @abstractmethod
     def _grow(self, nbytes: int) -> list[Extent]: ...
 
@@ -122,6 +131,9 @@ class PinnedTier(Tier):
         self._slabs.append(backend_of(self.device).host_buffer(nbytes))
         _pinning.add(self)
         return [Extent(len(self._slabs) - 1, 0, nbytes)]
+
+    def _clear(self) -> None:
+        self._slabs.clear()  # unpinning waits for the device
 
     def _bytes_at(self, extent: Extent) -> Tensor:
         return self._slabs[extent.slab][extent.start : extent.start + extent.nbytes]
@@ -162,7 +174,9 @@ class FileTier(Tier):
         self._worker = ThreadPoolExecutor(1, "tightfit-offload")
         if not self._backend.is_host:
             self._stream = self._backend.new_stream()
-            self._bounce = self._backend.host_buffer(min(_BOUNCE_BYTES, max(GRAIN_BYTES, host_bytes)))
+            self._bounce = self._backend.host_buffer(
+                min(_BOUNCE_BYTES, max(GRAIN_BYTES, host_bytes - GRAIN_BYTES))
+            )
         self.bytes_per_ns = self._measure()
 
     def _measure(self) -> float:
@@ -232,7 +246,7 @@ def tier_for(offload: Path | bool | None, device: torch.device, host_bytes: int)
     """`host_bytes` is the most that setting it up may pin."""
     if isinstance(offload, Path):
         return FileTier(offload, device, host_bytes)
-    if offload is False or is_host(device) or host_bytes < GRAIN_BYTES:
+    if offload is False or backend_of(device).shares_host_memory or host_bytes < GRAIN_BYTES:
         return None
     say("measuring the link to host memory")
     return PinnedTier(device, link_rate(backend_of(device), min(_LINK_SAMPLE_BYTES, host_bytes)))

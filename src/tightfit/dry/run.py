@@ -17,7 +17,7 @@ from tightfit.dry.machine import Machine
 from tightfit.dry.masks import sampled_kind
 from tightfit.dry.variants import HollowLibrary
 from tightfit.planner.plan import Plan
-from tightfit.runtime.fitted import Fitted
+from tightfit.runtime.fitted import Fitted, Work
 from tightfit.runtime.limits import DeviceLimit, Staged
 from tightfit.runtime.options import Options
 from tightfit.runtime.room import Budget
@@ -76,7 +76,8 @@ class DryRun(Fitted):
     def __init__(
         self, model: nn.Module, mode: _torch.FakeTensorMode, options: Options, machine: Machine
     ) -> None:
-        super().__init__(model.forward, model, options)
+        super().__init__(model, options)
+        self._forward = model.forward
         self.fake_mode, self._asked = mode, options
         self.scheduler = Scheduler(HollowLibrary(options.compile, machine, mode))
         self._tier = machine.tier(options.offload)
@@ -102,7 +103,7 @@ class DryRun(Fitted):
             for position, leaf in enumerate(_torch.tree_leaves((args, kwargs)))
         }
         with self.fake_mode, torch.enable_grad():
-            return foresee(self, args, kwargs)
+            return foresee(self, Work(self._forward, args, kwargs))
 
     def tier(self, device: torch.device) -> Tier | None:
         return self._tier

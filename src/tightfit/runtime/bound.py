@@ -8,7 +8,7 @@ from functools import cached_property
 from tightfit._torch.symbols import evaluate
 from tightfit.capture.ops import Expr, same_layout
 from tightfit.capture.programs import Program, Site
-from tightfit.device.backends import main_device
+from tightfit.device.backends import backend_of, main_device
 from tightfit.device.progress import say
 from tightfit.planner.chain import Call, Chain, Group, Offload, Option, Value, fastest_option
 from tightfit.planner.simulate import simulate
@@ -186,11 +186,15 @@ class Bound:
         backward = [given + own for given, own in zip(backward_bytes, self._tangent_bytes, strict=True)]
         # Forward may have to run again when backward arrives, on top of what that holds.
         first_pass, again = forward_bytes, backward[-1]
-        calls = []
+        calls, rounding = [], backend_of(self.device).rounding_bytes
         for index, (site, menu) in enumerate(self._both()):
             owned = [slot for slot in site.outputs if self.owners[slot] == slot]
             values = {
-                slot: Value(self.nbytes[slot], first + self.family_last_reader[slot], slot in self.shared)
+                slot: Value(
+                    self.nbytes[slot] + rounding([self.nbytes[slot]]),
+                    first + self.family_last_reader[slot],
+                    slot in self.shared,
+                )
                 for slot in owned
                 if slot in self.family_last_reader and slot not in pinned and not self.is_transient(slot)
             }
@@ -205,6 +209,7 @@ class Bound:
                 option = variant.option(freed)
                 extra = {self.owners[site.outputs[position]] for position in variant.saved_outputs}
                 unvalued = sum(self.nbytes[slot] for slot in extra.intersection(owned) - values.keys())
+                unvalued += rounding(variant.saved_sizes)
                 options.append(
                     replace(option, saved_bytes=option.saved_bytes + unvalued) if unvalued else option
                 )

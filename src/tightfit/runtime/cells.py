@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from tightfit import _torch
-from tightfit.device.draws import RandomState
+from tightfit.device.draws import Draws
 from tightfit.variants.variant import Variant
 
 if TYPE_CHECKING:
@@ -21,9 +21,10 @@ if TYPE_CHECKING:
 class Watch:
     """Tells whether a tensor that the user's code can reach has been changed in place."""
 
-    __slots__ = ("_probe", "_version")
+    __slots__ = ("_probe", "_version", "position")
 
     def __init__(self, tensor: Tensor | None = None) -> None:
+        self.position: int | None = None  # of its tensor among the forward's fingerprints
         self._probe = tensor
         self._version = 0 if tensor is None else _torch.version(tensor)
 
@@ -67,9 +68,9 @@ class Call:
 
     __slots__ = (
         "__weakref__",
+        "draws",
         "index",
         "inputs",
-        "random_state",
         "run",
         "saved",
         "spent",
@@ -81,7 +82,7 @@ class Call:
         self.run, self.index, self.inputs = run, index, inputs
         self.variant: Variant | None = None
         self.saved: list[Tensor] | None = None
-        self.random_state: RandomState | None = None
+        self.draws: Draws | None = None
         self.watches: list[Watch | None] = []  # numbered as in `Traits.eager_reads`
         self.spent: frozenset[int] = frozenset()  # what eager would have freed by now, numbered likewise
 

@@ -117,6 +117,8 @@ def budget_error(
     advice = list(remedies)
     if room.loose_bytes > needed - room.budget:
         advice.insert(0, "let go of earlier steps' outputs before the next forward")
+    if room.residents.foreseen > needed - room.budget:
+        advice.append("if an optimizer that will not be used is counted, pass the right one as optimizer=")
     if room.residents.optimizer_state and not room.residents.sharded:
         advice.append("shard the optimizer's state across ranks or to the host with tightfit.shard")
     advice.append("use a smaller batch" if room.residents.total < room.budget else "use lower precision")

@@ -4,8 +4,9 @@ import contextvars
 import functools
 import gc
 import logging
+import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,15 +15,17 @@ from torch import Tensor, fx, nn
 
 from tightfit import _torch
 from tightfit._torch import fsdp
-from tightfit._torch.dynamo import Dynamo, dynamo_setting, unguarded_facts
+from tightfit._torch.dynamo import Capture, Dynamo, dynamo_setting
 from tightfit.capture import marks, masks
 from tightfit.capture.containers import Entrances, own_copy
-from tightfit.capture.outputs import selected
+from tightfit.capture.outputs import has_fields, selected
+from tightfit.capture.python_state import JUDGES
 from tightfit.capture.switches import left_to_the_planner
 from tightfit.device.backends import HOST, backend_of, fitting_device, is_host
 from tightfit.device.graphs import Recorder
 from tightfit.device.progress import say
-from tightfit.device.tiers import Tier, tier_for
+from tightfit.device.tiers import GRAIN_BYTES, Tier, tier_for
+from tightfit.runtime.captures import Captures
 from tightfit.runtime.explain import Verdict
 from tightfit.runtime.graphs import CapturedGraph
 from tightfit.runtime.limits import DeviceLimit, HostLimit, Staged
@@ -32,7 +35,9 @@ from tightfit.runtime.residents import find_optimizers
 from tightfit.runtime.scheduler import Scheduler
 from tightfit.runtime.scope import Scope
 from tightfit.runtime.tracker import Tracker, users_line
+from tightfit.runtime.turns import turn_of
 from tightfit.runtime.wrappers import Wrapping, under_ddp, under_fsdp
+from tightfit.runtime.writes import Audit
 from tightfit.variants.library import Library
 
 _scope: contextvars.ContextVar[Scope | None] = contextvars.ContextVar("tightfit_scope", default=None)
@@ -47,9 +52,23 @@ class EagerRegion:
     why: str
 
 
-def _step(forward: Callable[..., Any], outputs: tuple[str, ...] | None, args: Any, kwargs: Any) -> Any:
+@dataclass(frozen=True)
+class Work:
+    """One call that is to run within the budget."""
+
+    forward: Callable[..., Any]
+    args: Any
+    kwargs: Any
+    replaced: bool = False  # it has taken the place of the forward that was fitted, so its result may differ
+
+
+def _step(
+    forward: Callable[..., Any], outputs: tuple[str, ...] | None, replaced: bool, args: Any, kwargs: Any
+) -> Any:
     result = forward(*args, **kwargs)
-    return result if outputs is None else selected(result, outputs)
+    if outputs is None or (replaced and not has_fields(result, outputs)):
+        return result
+    return selected(result, outputs)
 
 
 def _run_graph(graph: "weakref.ref[CapturedGraph]", *args: Any) -> Any:
@@ -65,6 +84,7 @@ def _backend(
     fitted = owner()
     assert fitted is not None
     say("captured graph %d", len(fitted.graphs) + 1)
+    fitted.captures.note(Capture())
     fitted.graphs.append(CapturedGraph(fitted, module, examples))
     return functools.partial(_run_graph, weakref.ref(fitted.graphs[-1]))
 
@@ -72,9 +92,10 @@ def _backend(
 class Fitted:
     fake_mode: _torch.FakeTensorMode | None = None  # in a dry run, the one that all its tensors belong to
 
-    def __init__(self, forward: Callable[..., Any], module: nn.Module | None, options: Options) -> None:
-        self._forward, self.options = forward, options
-        self.module = module
+    def __init__(self, module: nn.Module | None, options: Options) -> None:
+        self.module, self.options = module, options
+        self.thread = threading.get_ident()  # of the latest forward
+        self.audit = Audit()
         self.weights: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self.device = HOST
         self.scheduler = Scheduler(Library(options.compile))
@@ -85,9 +106,9 @@ class Fitted:
         self.steps = 0
         self.had_ample_room = self.had_to_spill = False
         self._tiers: dict[torch.device, Tier | None] = {}
-        self._dynamos: dict[Hashable, Dynamo] = {}
+        self.captures = Captures()
         self._limits: dict[torch.device, DeviceLimit] = {}
-        self._host_limit = HostLimit(options.host_budget)
+        self.host_limit = HostLimit(options.host_budget)
         self._may_miss_optimizers = True
         self._built_by_last_step = self._built()
         self._first_shape: torch.Size | None = None
@@ -97,10 +118,7 @@ class Fitted:
         self._ddp: weakref.ref[nn.parallel.DistributedDataParallel] | None = None
 
     def _dynamo(self) -> Dynamo:
-        facts = unguarded_facts(self._modules)
-        if facts not in self._dynamos:
-            self._dynamos[facts] = self._capture()
-        return self._dynamos[facts]
+        return self.captures.dynamo_for(self._modules, self._capture)
 
     def _capture(self) -> Dynamo:
         say("capturing the forward pass")
@@ -112,9 +130,10 @@ class Fitted:
         return Dynamo(
             own_copy(_step),
             lambda module, examples: backend(module, examples),
+            JUDGES,
             optimize_ddp=False,  # segments already let communication overlap backward
             suppress_errors=True,  # it logs them, and the code runs eagerly and is listed
-            specialize_float=True,
+            specialize_float=False,  # one that changes becomes an input
             trace_numpy=False,  # or NumPy's draws would come from torch's generator
             allow_unspec_int_on_nn_module=True,
             capture_scalar_outputs=False,
@@ -129,7 +148,7 @@ class Fitted:
 
     def tier(self, device: torch.device) -> Tier | None:
         if device not in self._tiers:
-            self._tiers[device] = tier_for(self.options.offload, device, self._host_limit.most_bytes)
+            self._tiers[device] = tier_for(self.options.offload, device, self.host_limit.most_bytes)
         return self._tiers[device]
 
     def wrapping(self) -> Wrapping:
@@ -147,31 +166,49 @@ class Fitted:
         return self._limits[device]
 
     def offload_bytes(self, staged: Staged, tier: Tier) -> int | None:
-        return self._host_limit.offload_bytes(staged, tier.pool_bytes)
+        # torch pins a few bytes for the audit's answers.
+        nbytes = max(0, self.host_limit.offload_bytes(staged, tier.pool_bytes) - GRAIN_BYTES)
+        tier.shrink_to(nbytes)  # optimizer state may have come since it grew
+        return nbytes
+
+    def close(self) -> None:
+        """Pinned memory and files go now, or with the last forward in flight."""
+        self._tiers.clear()
 
     def prepare(self, device: torch.device) -> None:
         """Before a forward is measured."""
         backend_of(device).warm_up()
+        backend_of(device).keep_reserve()
         if self.options.cuda_graphs:
             Recorder.prepare(device)
         self.limit(device).notice_shortages()
 
-    def __call__(self, args: Any, kwargs: Any) -> Any:
+    def __call__(self, work: Work) -> Any:
         if not torch.is_grad_enabled():
-            return self._forward(*args, **kwargs)
+            return work.forward(*work.args, **work.kwargs)
         if _scope.get() is not None:  # inside another fitted call, whose budget governs
-            tensors = _torch.tensor_leaves((args, kwargs))
+            tensors = _torch.tensor_leaves((work.args, work.kwargs))
             self.find_device(tensors)
-            return self._captured(self._dynamo(), args, kwargs, tensors)
-        return self.run(args, kwargs, None)[0]
+            return self._captured(self._dynamo(), work, tensors)
+        return self.run(work, None)[0]
 
-    def _captured(self, dynamo: Dynamo, args: Any, kwargs: Any, tensors: Sequence[Tensor]) -> Any:
+    def _captured(self, dynamo: Dynamo, work: Work, tensors: Sequence[Tensor]) -> Any:
         outputs = self.options.outputs if self.module is None or self.module.training else None
+        arguments = work.forward, outputs, work.replaced, work.args, work.kwargs
+        if _torch.takes_derivatives_itself():
+            self.note_region(
+                users_line(), "segments have no forward-mode derivatives and no torch.func rules"
+            )
+            return _step(*arguments)
         self._notice_new_sizes(dynamo, tensors)
         try:
-            with left_to_the_planner(self._modules, outputs, kwargs), self._entrances.opened(self._modules):
-                return dynamo(self._forward, outputs, args, kwargs)
+            with (
+                left_to_the_planner(self._modules, outputs, work.kwargs),
+                self._entrances.opened(self._modules),
+            ):
+                return dynamo(*arguments)
         finally:
+            self.captures.end_call()
             while dynamo.breaks:
                 reason, stack = dynamo.breaks.pop(0)
                 where = f"{stack[-1].filename}:{stack[-1].lineno}" if stack else "an unknown line"
@@ -199,11 +236,19 @@ class Fitted:
         self.device = fitting_device(tensor.device for tensor in tensors)
         return self.device
 
-    def run(self, args: Any, kwargs: Any, written: list[tuple[Tensor, Tensor]] | None) -> tuple[Any, Scope]:
+    def run(self, work: Work, written: list[tuple[Tensor, Tensor]] | None) -> tuple[Any, Scope]:
         """With `written` it is a trial, which adds each tensor that it changes, and the old value,
         to that list.
         """
-        tensors = _torch.tensor_leaves((args, kwargs))
+        # A forward inside a backward, as under `torch.utils.checkpoint`, belongs to that step's thread.
+        thread = threading.get_ident() if _torch.backward_pass_id() < 0 else self.thread
+        with turn_of(thread):
+            self.thread = thread
+            self.audit.look()
+            return self._run(work, written)
+
+    def _run(self, work: Work, written: list[tuple[Tensor, Tensor]] | None) -> tuple[Any, Scope]:
+        tensors = _torch.tensor_leaves((work.args, work.kwargs))
         device, dynamo = self.find_device(tensors), self._dynamo()
         if self._may_miss_optimizers and self.fake_mode is None:
             find_optimizers()
@@ -212,7 +257,7 @@ class Fitted:
         token, built = _scope.set(scope), self._built()
         try:
             with Tracker(scope):
-                result = self._captured(dynamo, args, kwargs, tensors)
+                result = self._captured(dynamo, work, tensors)
             if self._built() != built:
                 # Tracing leaves cycles that hold this step's frames, and so its tensors. After a failed
                 # trace they can hold a guard too, which switches autograd off as it dies.

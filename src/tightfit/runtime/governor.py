@@ -284,25 +284,27 @@ class Governor:
         }
         return budget_error(room, sum(parts.values()), parts, self._fitted.remedies(None), partial=True)
 
-    def after_eager_operation(self, recount: bool) -> None:
+    def make_room_in_eager_code(self, recount: bool, coming_bytes: int = 0) -> None:
+        """After an uncaptured operation, or before one that will allocate `coming_bytes`."""
         scope = self._scope
         room = self._room or self._measure()
         if recount and allocated_bytes(scope) is None:
             room = self._measure()
-        # We hear of an operation only when it has run, so keep room for a few more like the largest.
-        ahead = 0 if self._expected is not None else 2 * scope.notes.largest_step_bytes
-        if self._expected is None and scope.notes.account.nbytes + scope.held_bytes + ahead > room.free_bytes:
+
+        def own_bytes() -> int:
+            return scope.notes.account.nbytes + coming_bytes
+
+        # Some operations' sizes are known only when they have run, so keep room for a few like the largest.
+        ahead = 0 if self._expected is not None else max(0, 2 * scope.notes.largest_step_bytes - coming_bytes)
+        if self._expected is None and own_bytes() + scope.held_bytes + ahead > room.free_bytes:
             scope.evict()
-        self._spill(scope.notes.account.nbytes + ahead > room.free_bytes)
-        while scope.notes.account.nbytes + scope.held_bytes > room.free_bytes:
+        self._spill(own_bytes() + ahead > room.free_bytes)
+        while own_bytes() + scope.held_bytes > room.free_bytes:
             held = scope.held_bytes
             if not self._find_room():
                 scope.evict()
-                if (
-                    scope.held_bytes == held
-                    and held + scope.notes.account.nbytes > self._measure().free_bytes
-                ):
-                    raise self._overdrawn(room, scope.notes.account.nbytes + held)
+                if scope.held_bytes == held and held + own_bytes() > self._measure().free_bytes:
+                    raise self._overdrawn(room, own_bytes() + held)
             room = self._measure()
 
     def after_forward(self) -> None:

@@ -3,13 +3,15 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor, fx
 
 from tightfit import _torch
-from tightfit.capture import masks
+from tightfit._torch.symbols import evaluate
+from tightfit.capture import masks, variables
 from tightfit.capture.heads import with_heads_together
 from tightfit.capture.marks import mark
-from tightfit.capture.ops import Expr, Graph, Op, found_in
+from tightfit.capture.ops import Expr, Graph, Op, found_in, restrided
 from tightfit.capture.programs import Program, lay_out
 from tightfit.capture.read import Unreadable, drop_checkpoints, read, source_line
 from tightfit.runtime.bound import Bound, SiteUntraceable
@@ -26,6 +28,8 @@ class _Layout:
     def __init__(self, graph: Graph, native: dict[Op, str], options: Options) -> None:
         self.graph, self.native = graph, native
         self.steps = lay_out(graph, native, options.budget.given, options.cuda_graphs)
+        self.written = {storage for op in graph.ops for storage in op.writes}
+        self.eager = {step for step in self.steps if isinstance(step, Op)}
         self.last_reads = last_reads(self.steps, found_in(graph.outputs, Op))
 
 
@@ -48,6 +52,9 @@ class CapturedGraph:
             return self._module(*args)
         values: dict[Op, Any] = {**dict(zip(graph.inputs, args, strict=True)), **graph.constants}
         sizes = {symbol: args[position] for symbol, position in graph.symbols.items()}
+        with _torch.without_dispatch_modes():
+            numbers = sizes | variables.read(graph, args)
+            values.update(variables.tensors(graph, numbers))
         kinds = self._prober.kinds(scope, values, sizes)
         with _torch.without_dispatch_modes():
             layout, bounds = self._bind(scope.fitted, graph, kinds, sizes)
@@ -58,16 +65,16 @@ class CapturedGraph:
             return self._module(*args)
         for step, dead in zip(layout.steps, layout.last_reads, strict=True):
             if isinstance(step, Program):
-                inputs = [values[op] for op in step.inputs]
+                inputs = [_as_traced(op, values[op], sizes, layout) for op in step.inputs]
                 for op in dead:
                     del values[op]
                 with _torch.without_dispatch_modes():
                     values.update((step.outputs[s], t) for s, t in _run(scope, bounds[step], inputs).items())
             else:
-                run_eagerly(graph, step, values, sizes, dead)
+                run_eagerly(graph, step, values, numbers, dead)
         if graph.last_mode != graph.first_mode:
             graph.last_mode.set()
-        return filled(layout.graph.outputs, values, sizes)
+        return filled(layout.graph.outputs, values, numbers)
 
     def _bind(
         self, fitted: "Fitted", graph: Graph, kinds: tuple[masks.Kind, ...], sizes: dict[Expr, int]
@@ -110,6 +117,14 @@ class CapturedGraph:
                 if reason not in told:
                     told.add(reason)
                     fitted.note_region(op.where, reason)
+
+
+def _as_traced(op: Op, tensor: Tensor, sizes: dict[Expr, int], layout: _Layout) -> Tensor:
+    """An operator that ran eagerly may have chosen other strides than tracing did."""
+    if op not in layout.eager or op.spec is None or op.storages & layout.written:
+        return tensor
+    with torch.enable_grad():
+        return restrided(tensor, [evaluate(step, sizes) for step in op.spec.stride])
 
 
 def _run(scope: Scope, bound: Bound, inputs: list[Tensor]) -> dict[int, Tensor]:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from tightfit import _torch
+from tightfit.device.backends import backend_of
 from tightfit.device.tiers import Tier
 from tightfit.runtime.parcel import Parcel
 
@@ -61,6 +62,7 @@ class Ledger:
         storage = tensor.untyped_storage()
         key, nbytes = _torch.id_of_storage(storage), storage.nbytes()
         if nbytes >= _UNCOUNTED_BYTES and key not in self.blocks and tensor.device == self.device:
+            nbytes += backend_of(self.device).rounding_bytes([nbytes])
             block = Block(weakref.ref(storage, lambda _: self.forget(key)), nbytes, account, born)
             self.blocks[key] = account.blocks[key] = block
             self.block_bytes += nbytes
@@ -101,5 +103,6 @@ class Ledger:
 
 
 @cache
-def ledger_of(device: torch.device) -> Ledger:
+def ledger_of(device: torch.device, thread: int) -> Ledger:
+    """Each thread has its own, so that none evicts what another is using."""
     return Ledger(device)

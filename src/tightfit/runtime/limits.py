@@ -15,6 +15,7 @@ from tightfit.runtime.errors import BudgetError
 from tightfit.runtime.room import Budget
 
 _CUT = 0.05  # of the budget, after a shortage that nothing outside the process explains
+_MOST_CUT = 0.15  # for all of them; one request that can never fit may come again and again
 _MOST_LEARNT = 0.1  # of a step, so that one spike cannot take the budget for ever
 # Pinned memory cannot be swapped out, and data loaders and background saves need room too.
 _DEFAULT_HOST_SHARE, _MOST_HOST_SHARE = 0.5, 0.9
@@ -29,7 +30,7 @@ class DeviceLimit:
         self._may_rise = False
         self._shortages = 0
         self._first_unseen_bytes: int | None = None
-        self._learnt_bytes = self._state_bytes = 0
+        self._learnt_bytes = self._state_bytes = self._uncut_bytes = 0
 
     @cached_property
     def _total_bytes(self) -> int:
@@ -53,7 +54,8 @@ class DeviceLimit:
 
     def lower(self, budget_bytes: int) -> int:
         """The allocator ran out under this budget. Returns the new limit."""
-        cut = int(budget_bytes * (1 - _CUT))
+        self._uncut_bytes = max(self._uncut_bytes, budget_bytes)
+        cut = int(max(budget_bytes * (1 - _CUT), self._uncut_bytes * (1 - _MOST_CUT)))
         self._capacity = self.backend.capacity(0).lesser(Capacity(cut, cut))
         self._shortages = self.backend.shortages()
         warnings.warn(
@@ -112,6 +114,15 @@ class HostLimit:
     def most_bytes(self) -> int:
         return host.total_bytes() if self._asked is None else self._asked
 
+    def check(self, staged: Staged) -> None:
+        if self._asked is not None and staged.settled > self._asked:
+            raise BudgetError(
+                f"fit: the optimizer's state takes {format_size(staged.settled)} of host memory but "
+                f"host_budget is {format_size(self._asked)}; raise it, or shard the state over more ranks",
+                self._asked,
+                staged.settled,
+            )
+
     def offload_bytes(self, staged: Staged, own_pool_bytes: int) -> int:
         pools = tiers.pinned_pool_bytes()
         if self._usable_bytes is None:
@@ -120,15 +131,8 @@ class HostLimit:
         others = pools - own_pool_bytes  # of other fitted models
         if self._asked is None:
             nbytes = int(_DEFAULT_HOST_SHARE * (self._usable_bytes - staged.settled)) - others
-        elif staged.settled > self._asked:
-            raise BudgetError(
-                f"fit: the optimizer's state takes {format_size(staged.settled)} of host memory but "
-                f"host_budget is {format_size(self._asked)}; raise it, or shard the state over more ranks",
-                self._asked,
-                staged.settled,
-            )
         else:
-            nbytes = min(self._asked, int(_MOST_HOST_SHARE * self._usable_bytes) - others) - staged.settled
+            nbytes = min(self._asked, int(_MOST_HOST_SHARE * self._usable_bytes)) - others - staged.settled
         return max(0, nbytes - nbytes % tiers.GRAIN_BYTES)
 
 

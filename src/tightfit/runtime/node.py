@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from tightfit import _torch
+from tightfit.capture.modes import default_dtype
 from tightfit.capture.ops import Spec, same_layout
-from tightfit.device.draws import drawing_again
 from tightfit.runtime.cells import Call
+from tightfit.runtime.turns import turn_of
 from tightfit.variants.library import Menu
 
 if TYPE_CHECKING:
@@ -84,12 +85,16 @@ class _Node(torch.autograd.Function):
         changed = [n for n, watch in enumerate(call.watches) if watch is not None and watch.changed]
         if not reads.isdisjoint(changed):
             raise RuntimeError(MODIFIED.format(name=run.bound.sites[call.index].name))
-        scope, box = run.scope, [call]
+        scope, box, dtype = run.scope, [call], run.default_dtype
         del call, run
-        try:
-            return (None, *_within_memory(scope, box, partial(_backward, ctx, given, reads, bool(changed))))
-        except torch.OutOfMemoryError as error:
-            raise scope.as_refusal(error)  # noqa: B904
+        with turn_of(scope.thread), default_dtype(dtype):
+            try:
+                return (
+                    None,
+                    *_within_memory(scope, box, partial(_backward, ctx, given, reads, bool(changed))),
+                )
+            except torch.OutOfMemoryError as error:
+                raise scope.as_refusal(error)  # noqa: B904
 
 
 def _within_memory(scope: "Scope", box: list[Call], backward: Callable[[list[Call]], Gradients]) -> Gradients:
@@ -113,8 +118,10 @@ def _backward(ctx: Any, given: Gradients, reads: frozenset[int], changed: bool, 
     if torch.is_grad_enabled():
         return _differentiably(ctx, call, menu, given)
     assert call.variant is not None
-    if changed:
-        run.check_unchanged(call, call.variant.inputs_read)
+    # What backward reads as eager's does may have changed as it may there, unless its data has moved.
+    read = call.variant.inputs_read
+    moved = (position for position in read if run.scope.has_moved(call.inputs[position]))
+    run.check_unchanged(call, read if changed else call.variant.recomputes_from.union(moved))
     if not _torch.backward_keeps_graph():
         call.spent |= reads
         # An output whose own part of the segment is untouched may still get a backward of its own.
@@ -171,7 +178,7 @@ def _differentiably(
         inputs[position] = source.view_as(source)
     for position in traits.updated_inputs:
         inputs[position] = inputs[position].clone()
-    with drawing_again(menu.device, call.random_state):
+    with contextlib.nullcontext() if call.draws is None else call.draws.repeating():
         outputs = menu.segment.run(menu.sizes, inputs)
     pairs = [
         (outputs[p], t) for p, t in zip(traits.differentiable_outputs, given, strict=True) if t is not None

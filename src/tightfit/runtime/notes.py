@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from tightfit import _torch
+from tightfit.device.backends import backend_of
 from tightfit.device.tiers import Tier
 from tightfit.runtime.bound import Bound
 from tightfit.runtime.cells import alive
@@ -107,7 +108,9 @@ class Notes:
         if tensor.is_leaf:
             known = self.leaves.get(id(tensor))
             first = start if known is None else known.start
-            self.leaves[id(tensor)] = Leaf(weakref.ref(tensor), _local_bytes(tensor), first, stop)
+            nbytes = _local_bytes(tensor)
+            nbytes += backend_of(tensor.device).rounding_bytes([nbytes])
+            self.leaves[id(tensor)] = Leaf(weakref.ref(tensor), nbytes, first, stop)
         elif _torch.has_plain_storage(tensor) and not _of_a_weight(tensor):
             key = _torch.storage_id(tensor)
             block = self.account.blocks.get(key)

@@ -4,6 +4,7 @@ Weights are read where they lie. Other inputs are copied in, and all results are
 that the caller holds is ever written again.
 """
 
+import threading
 import weakref
 from collections.abc import Collection, Sequence
 from functools import partial
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 
 from tightfit import _torch
 from tightfit.device.draws import drawing_again, random_state
+from tightfit.device.fingerprints import fingerprints
 from tightfit.device.graphs import Recorder
 from tightfit.device.tiers import PinnedTier
 from tightfit.planner.chain import Group
@@ -29,10 +31,10 @@ class _Stage:
     passes, keeps_caches, may_go_on_with_less = 1, False, False
 
     def __init__(self, tier: PinnedTier | None) -> None:
-        self.tier = tier
+        self.tier, self.thread = tier, threading.get_ident()
         self._cells: weakref.WeakSet[Cell] = weakref.WeakSet()
 
-    def random_state(self, device: torch.device) -> None:
+    def draws(self, device: torch.device, on_host: bool) -> None:
         """A recording cannot read or set the generator, so its plan draws nothing twice."""
 
     def hold(self, cell: Cell) -> None:
@@ -45,6 +47,12 @@ class _Stage:
 
     def backward_reaches(self, run: Run) -> None:
         pass
+
+    def has_moved(self, cell: Cell) -> bool:
+        return False
+
+    def rely_on(self, cells: Sequence[Cell], reader: str) -> None:
+        """The recording compares the weights itself."""
 
     def as_refusal(self, error: torch.OutOfMemoryError) -> torch.OutOfMemoryError:
         """It only ends the recording, and the step runs without one."""
@@ -78,10 +86,19 @@ class Recording:
             nn.Parameter(t.detach() if stays else copy_with_strides(t), t.requires_grad)
             for t, stays in zip(inputs, in_place, strict=True)
         ]
+        self.in_place = [slot for slot in self._addresses if inputs[slot].numel()]
         self._copies = {slot: t.data for slot, t in enumerate(own) if not in_place[slot]}
         self.differentiable = [slot for slot in bound.gradient_readers if slot < bound.roots]
 
+        # Of the weights, before each pass. Whether they differ is read later.
+        self._prints = torch.zeros(2, len(self.in_place), dtype=torch.int32, device=bound.device)
+
+        def fingerprint(row: int) -> None:
+            if self.in_place:
+                self._prints[row] = fingerprints([own[slot] for slot in self.in_place], bound.device)
+
         def forward() -> dict[int, Tensor]:
+            fingerprint(0)
             stage: Any = _Stage(self._tier)
             with torch.enable_grad():
                 return Run(stage, bound, 0, 0, groups).forward(list(own), keep=True)
@@ -91,10 +108,11 @@ class Recording:
             return {slot: torch.zeros_like(outputs[slot]) for slot in wanted}
 
         def backward(outputs: dict[int, Tensor], tangents: dict[int, Tensor]) -> Sequence[Tensor | None]:
+            fingerprint(1)
             ends, sources = [outputs[slot] for slot in tangents], [own[slot] for slot in self.differentiable]
             return torch.autograd.grad(ends, sources, list(tangents.values()), allow_unused=True)
 
-        with _torch.untouched_by_caller(), drawing_again(bound.device, random_state(bound.device)):
+        with _torch.untouched_by_caller(), drawing_again(random_state(bound.device)):
             with recorder.rehearsing():
                 outputs = forward()
                 backward(outputs, tangents_for(outputs))
@@ -133,6 +151,10 @@ class Recording:
         self.taken_by = None
         copies = iter(_torch.copies([gradient for gradient in self._gradients if gradient is not None]))
         return [None if gradient is None else next(copies) for gradient in self._gradients]
+
+    def weights_changed(self) -> Tensor:
+        """Between the latest forward and its backward, for each of `in_place`."""
+        return self._prints[0] != self._prints[1]
 
     def finish(self) -> None:
         """Wait until its memory may go to other uses."""

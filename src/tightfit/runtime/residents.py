@@ -84,8 +84,17 @@ def census(
     sharded = []
     optimizers = [each for each in _distinct([*named, *_optimizers()]) if not ids.isdisjoint(_ids_in(each))]
     claimed = {key for each in optimizers if each.state for key in _ids_in(each)}
-    for optimizer in sorted(optimizers, key=lambda each: not isinstance(each, ShardedOptimizer)):
-        is_named = any(optimizer.state is other.state for other in named)
+    named_states = {id(each.state) for each in named}
+    rivalry = sum(not each.state for each in optimizers) > 1
+
+    def rank(each: Optimizer) -> tuple[bool, bool, int]:
+        """Of several that could train the same weights, the one with the least state is foreseen."""
+        plain = not isinstance(each, ShardedOptimizer)
+        nbytes = _unallocated_bytes(each, device, ids, reached) if rivalry and plain else 0
+        return id(each.state) not in named_states, plain, nbytes
+
+    for optimizer in sorted(optimizers, key=rank):
+        is_named = id(optimizer.state) in named_states
         params = frozenset(_ids_in(optimizer))
         due = params if is_named else frozenset() if optimizer.state else params - claimed
         claimed |= params

@@ -4,6 +4,7 @@ Everything but the program's inputs is a cache. Spans, eviction, a plan that cha
 and backward, and a second backward all come down to one thing: dropping caches, and replaying calls.
 """
 
+import contextlib
 import weakref
 from collections.abc import Collection, Iterator, Sequence
 from typing import TYPE_CHECKING
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from tightfit import _torch
-from tightfit.device.draws import drawing_again, set_random_state
+from tightfit.device.backends import backend_of
 from tightfit.planner.chain import Group, Offload
 from tightfit.runtime.bound import Bound
 from tightfit.runtime.cells import Call, Cell, Watch, alive
@@ -29,6 +30,7 @@ _COPIED_BYTES = 1 << 20
 class Run:
     def __init__(self, scope: "Scope", bound: Bound, entry: int, first: int, groups: Sequence[Group]) -> None:
         self.scope, self.bound = scope, bound
+        self.default_dtype = torch.get_default_dtype()  # which some of its operators read
         self.entry, self.first = entry, first  # its place among the step's entries, and among its calls
         self.released: dict[int, int] = {}  # the storage of each family that it returned
         self.pinned: Collection[int] = bound.shared  # families that dropping would not free
@@ -54,7 +56,7 @@ class Run:
             call = Call(self, index, [cells[slot] for slot in site.inputs])
             self._calls.append(weakref.ref(call))
             if menu.traits.random:
-                call.random_state = self.scope.random_state(menu.device)
+                call.draws = self.scope.draws(menu.device, menu.traits.draws_on_cpu)
             results = self._try(call)
             if results is None:
                 keep, results = False, self._try_with_less(call, list(cells.values()))
@@ -87,9 +89,9 @@ class Run:
     def _try(self, call: Call) -> tuple[Sequence[Tensor], Sequence[Tensor]] | None:
         """None if the allocator ran out. By then the error's frames, and so their tensors, are gone."""
         try:
-            return self._execute(call, self._groups[call.index], replay=False)
+            return self._first_pass(call)
         except torch.OutOfMemoryError:
-            if not self.scope.may_go_on_with_less:
+            if not (self.scope.may_go_on_with_less and self.bound.menus[call.index].traits.replayable):
                 raise
         return None
 
@@ -101,8 +103,11 @@ class Run:
             cell.tensor = tensor
         self._groups = [group for group in self.bound.keeping_nothing() for _ in group.options]
         call.variant = None
-        set_random_state(call.random_state or {})
-        return self._execute(call, self._groups[call.index], replay=False)
+        return self._first_pass(call)
+
+    def _first_pass(self, call: Call) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+        with contextlib.nullcontext() if call.draws is None else call.draws.making():
+            return self._execute(call, self._groups[call.index], replay=False)
 
     def _root(self, slot: int, tensor: Tensor) -> Cell:
         is_weight = type(tensor) is nn.Parameter or isinstance(tensor, nn.Parameter)  # the first is faster
@@ -223,9 +228,8 @@ class Run:
             }
             sizes = {_torch.storage_id(tensor): tensor.untyped_storage().nbytes() for tensor in self.held()}
             known = self.scope.ledger.blocks
-            self._held_bytes = sum(
-                n for storage, n in sizes.items() if storage not in roots and storage not in known
-            )
+            own = [n for storage, n in sizes.items() if storage not in roots and storage not in known]
+            self._held_bytes = sum(own) + backend_of(self.bound.device).rounding_bytes(own)
         return self._held_bytes
 
     @property
@@ -303,9 +307,9 @@ class Run:
         if call is None or not menu.traits.replayable:
             return
         self.check_unchanged(call, range(len(call.inputs)))
-        if menu.traits.random and call.random_state is None:
+        if menu.traits.random and call.draws is None:
             raise RuntimeError(f"{self.bound.sites[index].name} would have to draw its random numbers again")
-        with drawing_again(menu.device, call.random_state):
+        with contextlib.nullcontext() if call.draws is None else call.draws.repeating():
             outputs, _ = self._execute(call, self._groups[index], second_pass)
         for slot, output in zip(self.bound.sites[index].outputs, outputs, strict=True):
             cell = alive(self._cells[slot])
@@ -320,10 +324,11 @@ class Run:
             if cell.watch is not None and not cell.copied and not renewable and cell.watch.changed:
                 assert cell.tensor is not None
                 raise RuntimeError(
-                    f"fit: backward recomputes {site.name} from a tensor of shape {list(cell.tensor.shape)}, "
-                    "which was modified by an inplace operation after forward; change it after backward, "
-                    "or change a copy"
+                    f"fit: backward recomputes {site.name} from {self.scope.name_of(cell.tensor)}, which was "
+                    "modified by an inplace operation after forward; change it after backward, or "
+                    "change a copy"
                 )
+        self.scope.rely_on([call.inputs[position] for position in positions], site.name)
 
     def can_repeat(self, call: Call) -> bool:
         """Whether holding `call` through its backward costs nothing, and lets that backward start again."""

@@ -9,7 +9,7 @@ import contextlib
 import gc
 import itertools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -17,11 +17,11 @@ from torch import Tensor
 
 from tightfit import _torch
 from tightfit.capture.outputs import has_its_loss, tensors_in
-from tightfit.device import draws
 from tightfit.device.backends import is_host
+from tightfit.device.draws import Draws
 from tightfit.planner.chain import Group
 from tightfit.runtime.bound import Bound
-from tightfit.runtime.cells import Cell
+from tightfit.runtime.cells import Cell, alive
 from tightfit.runtime.errors import BudgetError
 from tightfit.runtime.explain import Verdict
 from tightfit.runtime.governor import Governor
@@ -29,14 +29,18 @@ from tightfit.runtime.ledger import ledger_of
 from tightfit.runtime.notes import Notes, Scratch
 from tightfit.runtime.run import Run
 from tightfit.runtime.script import Record, part_of
+from tightfit.runtime.turns import turn_of
+from tightfit.runtime.writes import Comparison, Fingerprints, name_of
 
 if TYPE_CHECKING:
     from tightfit.runtime.fitted import Fitted
     from tightfit.runtime.probing import Prober, Reading
 
+_WATCHED_STEPS = 1  # a loop that changes a weight too early does so from the start
+
 
 class Scope:
-    random_state = staticmethod(draws.random_state)
+    draws = Draws
 
     def __init__(
         self,
@@ -46,6 +50,8 @@ class Scope:
         written: list[tuple[Tensor, Tensor]] | None,
     ) -> None:
         self.fitted, self._written, self.trial = fitted, written, written is not None
+        self.thread = fitted.thread
+        self._fingerprints: Fingerprints | None = None
         self.passes = 0  # of backward
         self.keeps_caches = False  # through this backward pass, for the next
         self.inputs = weakref.WeakValueDictionary({id(tensor): tensor for tensor in arguments})
@@ -60,7 +66,8 @@ class Scope:
 
     def _open(self, device: torch.device) -> None:
         self.fitted.prepare(device)
-        self.ledger, self.tier = ledger_of(device), self.fitted.tier(device)
+        self._under_autocast = torch.is_autocast_enabled(device.type)
+        self.ledger, self.tier = ledger_of(device, self.thread), self.fitted.tier(device)
         self.notes = Notes(self.ledger, self.tier)
         self.governor = Governor(weakref.proxy(self))
         self.ledger.open(self)
@@ -164,13 +171,12 @@ class Scope:
         """Returns whether any is new to the census."""
         known, blocks = self.fitted.weights, self.ledger.blocks
         new = [t for t in tensors if id(t) not in known and id(t) not in self.inputs]
-        new = [t for t in new if t.nbytes >= 1024 or (t.requires_grad and t.is_leaf)]
+        new = [t for t in new if _torch.data_bytes(t) >= 1024 or (t.requires_grad and t.is_leaf)]
         new = [
             t
             for t in new
             if isinstance(t, torch.nn.Parameter)
-            or not _torch.has_plain_storage(t)
-            or _torch.storage_id(t) not in blocks
+            or not all(_torch.storage_id(part) in blocks for part in _torch.dense_parts([t]))
         ]
         for tensor in new:
             if tensor.is_leaf and (tensor.requires_grad or isinstance(tensor, torch.nn.Parameter)):
@@ -179,17 +185,24 @@ class Scope:
                 self.inputs[id(tensor)] = tensor
         return bool(new)
 
+    def before_eager_operation(self, read: list[Tensor], nbytes: int) -> None:
+        """Make room for what it will allocate, or refuse it."""
+        new = self.note_read([tensor for tensor in read if _torch.base_of(tensor) is tensor])
+        self.governor.make_room_in_eager_code(recount=new, coming_bytes=nbytes)
+
     def ran_eagerly(self, read: list[Tensor], made: list[Tensor], scratch: Scratch) -> None:
-        plain_read, plain_made = ([t for t in ts if _torch.has_plain_storage(t)] for ts in (read, made))
-        new = self.note_read(
-            [tensor for tensor in read if _torch.base_of(tensor) is tensor and not tensor.is_sparse]
+        plain_read, plain_made = (
+            [t for t in ts if _torch.has_plain_storage(t)]
+            + _torch.dense_parts(t for t in ts if t.layout is not torch.strided)
+            for ts in (read, made)
         )
+        new = self.note_read([tensor for tensor in read if _torch.base_of(tensor) is tensor])
         before = self.notes.account.nbytes
         self.notes.eager_operation(plain_read, plain_made, scratch)
         if any(tensor.requires_grad for tensor in read):
             self.fitted.note_eager_code()
         if new or self.notes.account.nbytes > before:
-            self.governor.after_eager_operation(recount=new)
+            self.governor.make_room_in_eager_code(recount=new)
 
     def run(self, bound: Bound, inputs: list[Tensor]) -> dict[int, Tensor]:
         if not is_host(bound.device) and is_host(self.ledger.device) and not self._runs:
@@ -224,11 +237,39 @@ class Scope:
         tensors = list(filter(_torch.has_plain_storage, tensors_in(result)))
         self.notes.returned(tensors, has_its_loss(result))
         self.governor.after_forward()
+        if not self.trial:
+            with _torch.without_dispatch_modes(), _torch.without_autocast():
+                self._fingerprints = Fingerprints(self._exposed(), self.ledger.device)
         if self.notes.eager_gradients:
             # Backward may begin in eager code, or never reach a node of ours.
             for tensor in tensors:
                 if tensor.grad_fn is not None:
                     tensor.grad_fn.register_prehook(lambda _: self.backward_reaches(None))
+
+    def _exposed(self) -> Iterator[Cell]:
+        """Those that show the caller's own tensors: weights, buffers and inputs."""
+        for cell in (alive(root) for run in self.runs() for root in run.roots):
+            if cell is not None and cell.tensor is not None and not cell.copied and cell.tensor.numel():
+                key, ours = _torch.storage_id(cell.tensor), self.ledger.blocks
+                has_data = cell.tensor.untyped_storage().nbytes() and not cell.tensor.is_meta
+                if has_data and key not in ours and not self.governor.is_gathered(key):
+                    yield cell
+
+    def name_of(self, tensor: Tensor) -> str:
+        return name_of(tensor, self.fitted.module)
+
+    def has_moved(self, cell: Cell) -> bool:
+        return self._fingerprints is not None and self._fingerprints.has_moved(cell)
+
+    def rely_on(self, cells: Sequence[Cell], reader: str) -> None:
+        """`reader` is about to be recomputed from these. Raises if they are known to have changed."""
+        if self._fingerprints is not None:
+            self._fingerprints.rely_on(cells, reader, self.compare, wait=self.fitted.steps <= _WATCHED_STEPS)
+
+    def compare(self, changed: Tensor, tensors: Sequence[Tensor]) -> Comparison:
+        comparison = Comparison(changed, tensors, self.fitted.module)
+        self.fitted.audit.add(comparison)
+        return comparison
 
     def abandon(self) -> None:
         """Forward has raised. Its traceback may keep us alive for long, so give back what we can."""
@@ -239,7 +280,21 @@ class Scope:
                 run.drop()
 
     def backward_reaches(self, run: Run | None) -> None:
+        with turn_of(self.thread):
+            self._reach(run)
+
+    def _refuse_late_autocast(self) -> None:
+        late = torch.is_autocast_enabled(self.ledger.device.type) and not self._under_autocast
+        menus = (menu for run in self.runs() for menu in run.bound.menus) if late else ()
+        if any(menu.traits.autocast_matters for menu in menus) and not torch.is_grad_enabled():
+            raise RuntimeError(
+                "fit: backward runs under autocast and forward did not, so plain PyTorch would round the "
+                "gradients in a way that was not planned; call backward outside the autocast block"
+            )
+
+    def _reach(self, run: Run | None) -> None:
         if self._pass_id != _torch.backward_pass_id():
+            self._refuse_late_autocast()
             try:
                 self._begin_backward()
             except BudgetError:

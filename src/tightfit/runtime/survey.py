@@ -57,8 +57,10 @@ def survey(scope: "Scope", pressed: bool) -> Room:
         fitted.limit(device).budget_bytes(fitted.options.budget, in_use, pressed) for fitted in in_flight
     )
     limit, host_bytes = scope.fitted.limit(device), None
+    staged = Staged(*map(sum, zip(*(each.host_bytes for each, _ in residents.sharded), strict=True)))
+    if not limit.backend.is_host:
+        scope.fitted.host_limit.check(staged)
     if scope.tier is not None and scope.tier.in_host_memory:
-        staged = Staged(*map(sum, zip(*(each.host_bytes for each, _ in residents.sharded), strict=True)))
         host_bytes = scope.fitted.offload_bytes(staged, scope.tier)
     return Room(
         budget,

@@ -12,11 +12,12 @@ import torch
 from torch import Tensor, nn
 
 from tightfit import _torch
-from tightfit.device.draws import drawing_again, random_state
+from tightfit.device.draws import drawing_again, own_random_state
 from tightfit.runtime.cells import Watch, copy_with_strides
 from tightfit.runtime.node import FREED, MODIFIED
 from tightfit.runtime.recording import Recording
 from tightfit.runtime.scope import Scope
+from tightfit.runtime.turns import turn_of
 
 
 def play(scope: Scope, recording: Recording, inputs: list[Tensor]) -> dict[int, Tensor]:
@@ -47,7 +48,7 @@ class _Take:
         self.watches: list[Watch] = []
         self._recording = weakref.ref(recording)
         random = any(menu.traits.random for menu in self.bound.menus)
-        self._random_state = random_state(self.bound.device) if random else None
+        self._random_state = own_random_state(self.bound.device) if random else {}
 
     def backward(self, tangents: dict[int, Tensor]) -> Sequence[Tensor | None]:
         changed = [s for s, t in enumerate(self.inputs) if _torch.version(t) != self.versions[s]]
@@ -58,7 +59,11 @@ class _Take:
         recording, unused = self._recording(), frozenset(self.ends).difference(tangents)
         if recording is not None and recording.taken_by is not None and recording.taken_by() is self:
             if unused == recording.without_tangent and not torch.is_grad_enabled():
-                return recording.backward(tangents)
+                gradients = recording.backward(tangents)
+                weights = [self.inputs[slot] for slot in recording.in_place]
+                comparison = self.scope.compare(recording.weights_changed(), weights)
+                comparison.readers = dict.fromkeys(range(len(weights)), self.bound.name)
+                return gradients
             recording.taken_by = None
             del recording
             self.scope.fitted.recordings.missed(self.bound, unused)
@@ -68,7 +73,7 @@ class _Take:
 
     def _unrecorded(self, tangents: dict[int, Tensor]) -> Sequence[Tensor | None]:
         differentiably, device = torch.is_grad_enabled(), self.bound.device
-        with torch.enable_grad(), drawing_again(device, self._random_state):
+        with torch.enable_grad(), drawing_again(self._random_state):
             inputs = [self._again(slot, differentiably) for slot in range(len(self.inputs))]
             scope = Scope(self.scope.fitted, device, inputs, None)
             scope.passes = 1  # it is no step of its own
@@ -109,6 +114,7 @@ class _Node(torch.autograd.Function):
             ctx.take = None
         tangents = {slot: t for slot, t in zip(take.ends, given, strict=True) if t is not None}
         try:
-            return (None, *take.backward(tangents))
+            with turn_of(take.scope.thread):
+                return (None, *take.backward(tangents))
         except torch.OutOfMemoryError as error:
             raise take.scope.as_refusal(error)  # noqa: B904

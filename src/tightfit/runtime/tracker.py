@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from tightfit import _torch
+from tightfit.device.backends import main_device
+from tightfit.runtime import forecast
 from tightfit.runtime.notes import Scratch
 from tightfit.variants.scratch import backward_scratch_of, scratch_of
 
@@ -15,6 +17,7 @@ if TYPE_CHECKING:
     from tightfit.runtime.scope import Scope
 
 _SMALL_BYTES = 1 << 16  # below this, estimating a kernel's scratch takes longer than running it
+_LARGE_BYTES = 1 << 20  # from here, room is made before an operator runs
 _NOT_THE_USERS = (
     os.path.dirname(os.path.dirname(__file__)),
     *(f"{torch.__path__[0]}{os.sep}{p}" for p in ("_", "utils", "autograd", "nn/functional")),
@@ -30,6 +33,8 @@ def users_line() -> str:
 
 def _scratch(func: Any, args: Any, read: list[Tensor], made: list[Tensor]) -> Scratch:
     tensors = (*read, *made)
+    if sparse_bytes := forecast.sparse_scratch_bytes(func, read):
+        return Scratch(sparse_bytes, sparse_bytes)
     if not (made and isinstance(func, _torch.OpOverload) and all(map(_torch.has_plain_storage, tensors))):
         return Scratch()
     if func.is_view or sum(tensor.nbytes for tensor in tensors) < _SMALL_BYTES:
@@ -59,6 +64,16 @@ class Tracker(_torch.TorchDispatchMode):
         modes = {tensor.fake_mode for tensor in read if isinstance(tensor, _torch.FakeTensor)}
         return bool(modes) and (modes != {self._scope.fitted.fake_mode} or func.namespace == "prim")
 
+    def _make_room(self, func: Any, args: Any, kwargs: Any, read: list[Tensor]) -> None:
+        scope = self._scope
+        if scope.fitted.fake_mode is not None:
+            return
+        nbytes = forecast.result_bytes(func, args, kwargs) + forecast.sparse_scratch_bytes(func, read)
+        if nbytes >= _LARGE_BYTES:
+            device = kwargs.get("device") or main_device(tensor.device for tensor in read)
+            if device.type == scope.ledger.device.type:
+                scope.before_eager_operation(read, nbytes)
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         read = _torch.tensor_leaves((args, kwargs))
@@ -67,6 +82,7 @@ class Tracker(_torch.TorchDispatchMode):
         written = _torch.written_by(func, args, kwargs)
         for tensor in written:
             self._scope.before_write(tensor)
+        self._make_room(func, args, kwargs, read)
         try:
             result = func(*args, **kwargs)
         except torch.OutOfMemoryError:

@@ -1,19 +1,19 @@
 """The ATen engine: a graph runs as Python that calls eager's operators, in place where it can."""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import fx
+from torch import Tensor, fx
 
 from tightfit import _torch
-from tightfit.capture.ops import Expr, Spec
+from tightfit.capture.ops import Expr, Spec, restrided
 from tightfit.variants.draws import bernoulli_like
-from tightfit.variants.nodes import is_pointwise, storages, tensors
+from tightfit.variants.nodes import is_part, is_pointwise, is_view, storages, tensors
 from tightfit.variants.scratch import scratch_of_node
 from tightfit.variants.sizes import Sizer
 from tightfit.variants.usage import Boxed, Usage
@@ -35,6 +35,7 @@ class AtenGraph:
         self._in_place: dict[fx.Node, tuple[Any, tuple[Any, ...]]] = {}
         for step, node in enumerate(self._nodes):
             self._assign(step, node)
+        self._latest: tuple[tuple[int, ...], Boxed] | None = None
         self._owners = list(range(len(self._nbytes)))
         for step, node in enumerate(self._nodes):
             self._reuse(step, node)
@@ -85,18 +86,40 @@ class AtenGraph:
         return True
 
     def function(self, sizes: tuple[int, ...]) -> Boxed:
-        return self._function
+        if self._latest is None or self._latest[0] != sizes:
+            size = Sizer(self._symbols, sizes)
+            strides = [tuple(map(size, stride)) for stride in self._strides]
+            self._latest = sizes, partial(self._function, strides)
+        return self._latest[1]
 
     @cached_property
-    def _function(self) -> Boxed:
+    def _checked(self) -> dict[fx.Node, tuple[Expr, ...]]:
+        """The new tensors whose strides a kernel chooses, with those that tracing gave them."""
+        made = (node for node in self._nodes if node.op == "call_function" and node not in self._in_place)
+        return {
+            node: Spec.of(value).stride
+            for node in made
+            if isinstance(value := node.meta.get("val"), Tensor) and value.ndim
+            if (is_part(node) and not is_view(node.all_input_nodes[0])) or not is_view(node)
+        }
+
+    @cached_property
+    def _strides(self) -> list[tuple[Expr, ...]]:
+        return list(dict.fromkeys(self._checked.values()))
+
+    @cached_property
+    def _function(self) -> Callable[[list[tuple[int, ...]], list[Any]], Sequence[Any]]:
         graph = fx.Graph()
-        box = graph.placeholder("box")
+        strides, box = graph.placeholder("strides"), graph.placeholder("box")
         copies = {node: graph.call_method("pop", (box,)) for node in reversed(self._arguments)}
         for node in self._nodes[len(self._arguments) :]:
             copies[node] = graph.node_copy(node, copies.__getitem__)
             if node in self._in_place:
                 copies[node].target, args = self._in_place[node]
                 copies[node].args = fx.node.map_arg(args, copies.__getitem__)
+            if node in self._checked:
+                index = self._strides.index(self._checked[node])
+                copies[node] = graph.call_function(_as_traced, (copies[node], strides, index))
         return fx.GraphModule(self._module, graph).forward
 
     @cached_property
@@ -121,6 +144,13 @@ class AtenGraph:
             [0 if buffer is None else size(self._nbytes[buffer]) for buffer in buffers],
             [-1 if buffer is None else self._last[buffer] for buffer in buffers],
         )
+
+
+def _as_traced(tensor: Tensor | None, strides: Sequence[tuple[int, ...]], index: int) -> Tensor | None:
+    """torch's rules for tracing get some kernels' strides wrong, and the views that follow rely on them."""
+    return (
+        tensor if tensor is None or tensor.stride() == strides[index] else restrided(tensor, strides[index])
+    )
 
 
 def _in_place(node: fx.Node) -> Any:

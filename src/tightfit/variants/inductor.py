@@ -15,6 +15,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from tightfit import _torch
 from tightfit._torch import inductor
 from tightfit._torch.symbols import assumptions, symbolic_sizes
+from tightfit.capture.modes import default_dtype
 from tightfit.capture.ops import Expr, Spec, with_strides
 from tightfit.variants.products import with_faster_products
 from tightfit.variants.rehearsal import rehearse
@@ -42,6 +43,7 @@ class InductorGraph:
         self._module, self._symbols = module, symbols
         self._arguments = module.graph.find_nodes(op="placeholder")
         self._used = [i for i, node in enumerate(self._arguments) if node.users or i < len(symbols)]
+        self._default_dtype = torch.get_default_dtype()  # it may be compiled under another
         self._builds: list[_Build] = []
         self._latest: tuple[tuple[int, ...], Boxed] | None = None
 
@@ -98,7 +100,7 @@ class InductorGraph:
                 None if t is None else with_strides(t, Spec.of(node.meta["val"]), values) for t, node in pairs
             ]
 
-        with _torch.untouched_by_caller(), torch.no_grad():
+        with _torch.untouched_by_caller(), torch.no_grad(), default_dtype(self._default_dtype):
             with mode, _torch.python_dispatcher():
                 examples, pure = self._examples(sizes), _torch.functionalised(run)
                 table = with_faster_products(inductor.decompositions())

@@ -16,7 +16,15 @@ from tightfit._torch.symbols import assumptions, symbolic_sizes
 from tightfit.capture.ops import Expr, with_strides
 from tightfit.capture.segment import Segment, sizes_by_symbol
 from tightfit.variants.draws import bernoulli_like
-from tightfit.variants.nodes import ancestors, is_random, makes_a_choice, storages, tensors, written_by
+from tightfit.variants.nodes import (
+    PRODUCTS,
+    ancestors,
+    is_random,
+    makes_a_choice,
+    storages,
+    tensors,
+    written_by,
+)
 
 _OWN_NAMESPACES = ("aten", "prims")
 
@@ -42,6 +50,8 @@ class Traits:
     twice_differentiable: bool
     # Compiled variants round differently, and here that could change a choice or the order of draws.
     delicate: bool
+    # Its backward has single-precision products, which eager would round if autocast were on then.
+    autocast_matters: bool
 
 
 @dataclass(frozen=True)
@@ -93,6 +103,10 @@ def _is_delicate(forward: Sequence[fx.Node]) -> bool:
         return True
     # Where max-pooling is tied, either choice gives the same output.
     return any(makes_a_choice(node) and "pool" not in _torch.operator_name(node.target) for node in forward)
+
+
+def _is_single_precision_product(node: fx.Node) -> bool:
+    return _torch.operator_name(node.target) in PRODUCTS and tensors(node)[0].dtype is torch.float32
 
 
 def _end_forward() -> None:
@@ -197,6 +211,7 @@ class _Tracer:
             # Dynamo records a custom function's backward as it runs without a graph.
             not any(_torch.operator_name(i.target) == "autograd_function_apply" for i in self.segment.code),
             decompositions is not None and _is_delicate(nodes[: self.boundary]),
+            any(map(_is_single_precision_product, nodes[self.boundary :])),
         )
         if any(written) or decompositions is not None:
             module = self.functionalise(module, updated, decompositions)

@@ -66,7 +66,8 @@ class _TiledHead:
         self._tiles = {count: tiles(count) for count in {size, self._rows % size or size}}
         self._wanted = [position for position, spec in enumerate(inputs) if spec.requires_grad]
         self.private_saved: Sequence[int] = range(len(self._wanted) if early else 0)
-        self.inputs_read = frozenset(() if early else range(len(inputs)))
+        self.saved_sizes: Sequence[int] = ()  # they are few
+        self.inputs_read = self.recomputes_from = frozenset(() if early else range(len(inputs)))
         self.spends_saved = early
 
     @property

@@ -43,6 +43,7 @@ def _wide(dtype: torch.dtype) -> torch.dtype:
 class _TiledRows:
     saved_outputs: frozenset[int] = frozenset()
     private_saved: Sequence[int] = ()
+    saved_sizes: Sequence[int] = ()
     gradient_strides: Sequence[tuple[int, ...]] = ()
     spends_saved = False
     is_ready = True
@@ -60,7 +61,7 @@ class _TiledRows:
         self._wanted, self._variants, self._rates = wanted, variants, rates
         self._count, self._size = math.prod(outputs[0].shape[:-1]), max(variants)
         self.name = f"tile by {self._size} rows, twice"
-        self.inputs_read = frozenset(range(len(inputs)))
+        self.inputs_read = self.recomputes_from = frozenset(range(len(inputs)))
 
     def prepare(self) -> None:
         """Its tiles run their leanest variants, which are always ready."""

@@ -12,7 +12,7 @@ from tightfit.device.rates import Rates
 from tightfit.planner.chain import Option
 from tightfit.variants.halves import backward_graph, forward_graph
 from tightfit.variants.joint import Joint
-from tightfit.variants.nodes import storages
+from tightfit.variants.nodes import ancestors, is_view, storages
 from tightfit.variants.sizes import Sizer
 from tightfit.variants.usage import Executable, Usage
 from tightfit.variants.work import work_of
@@ -26,8 +26,10 @@ class Variant(Protocol):
     name: str
     saved_outputs: frozenset[int]  # outputs whose storage it saves
     private_saved: Sequence[int]  # which of the saved tensors share no output's storage
+    saved_sizes: Sequence[int]  # of their storages
     spends_saved: bool  # its backward writes over what it saved
     inputs_read: frozenset[int]  # by its backward
+    recomputes_from: frozenset[int]  # those of them from which it computes a part of forward again
     gradient_strides: Sequence[tuple[int, ...]]
 
     @property
@@ -59,6 +61,15 @@ class Partition:
         self.forward, self.backward = (engine(module, joint.symbols) for module in self.modules)
         arguments = self.modules[1].graph.find_nodes(op="placeholder")[len(joint.sizes) :]
         self.inputs_read = frozenset(index for index in range(len(joint.inputs)) if arguments[index].users)
+        again = [
+            node
+            for node in ancestors(joint.gradients, stop_at=saved)
+            .intersection(joint.forward)
+            .difference(saved)
+            if node.op == "call_function" and not is_view(node)
+        ]
+        sources = ancestors(again, stop_at=saved)
+        self.recomputes_from = frozenset(index for index, node in enumerate(joint.inputs) if node in sources)
         self.works = [
             Counter(work_of(n) for n in m.graph.nodes if n.op == "call_function") for m in self.modules
         ]
@@ -75,12 +86,14 @@ class Partition:
 class Traced:
     spends_saved = False
     private_saved: Sequence[int]
+    saved_sizes: Sequence[int]
     gradient_strides: Sequence[tuple[int, ...]]
 
     def __init__(
         self, partition: Partition, sizes: tuple[int, ...], rates: Rates, lean: "Traced | None"
     ) -> None:
         self.name, self.inputs_read = partition.name, partition.inputs_read
+        self.recomputes_from = partition.recomputes_from
         self._partition, self._sizes, self._lean = partition, sizes, lean
         joint = partition.joint
         size = Sizer(joint.symbols, sizes)
@@ -91,7 +104,8 @@ class Traced:
         self.saved_outputs = frozenset(index for index, found in enumerate(returned) if found & saved.keys())
         self.gradient_strides = [Spec.of(node.meta["val"]).map(size).stride for node in joint.gradients]
         self.private_saved = [i for i, storage in enumerate(saved) if not any(storage in r for r in returned)]
-        self._saved_bytes = sum(nbytes for i, nbytes in enumerate(saved.values()) if i in self.private_saved)
+        self.saved_sizes = [nbytes for i, nbytes in enumerate(saved.values()) if i in self.private_saved]
+        self._saved_bytes = sum(self.saved_sizes)
         saving_ns = sum(saved.values()) / rates.bytes_per_ns if partition.fused else 0
         self._ns = [
             round(saving_ns + sum(n * work.ns(rates, size, partition.fused) for work, n in works.items()))

@@ -37,6 +37,7 @@ def train(job: Job, count: int) -> Measured:
     optimizer = optimizer if job.ranks is None else shard(optimizer, model)
     with device:
         args, kwargs = workload.batch(job.batch, job.length)
+    host_bytes = options.host_budget.nbytes
     fit(
         model,
         options.budget.nbytes or "min",
@@ -44,7 +45,7 @@ def train(job: Job, count: int) -> Measured:
         offload=options.offload,
         outputs=workload.outputs,
         compile=options.compile,
-        host_budget=options.host_budget.nbytes or None,
+        host_budget=None if host_bytes is None else max(1, host_bytes),
     )
 
     def passes() -> float:

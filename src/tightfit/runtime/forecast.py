@@ -1,0 +1,70 @@
+"""What an uncaptured operator will allocate, known before it runs, so that it can be refused in time."""
+
+import functools
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tightfit import _torch
+
+# A kernel may sort or transpose a sparse operand, with the position of each element.
+_SPARSE_COPIES = 3
+
+
+class _Shape(NamedTuple):
+    size: torch.Size
+    dtype: torch.dtype
+
+
+def result_bytes(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> int:
+    """0 where the size depends on values, or the operator is not torch's own."""
+    if (
+        getattr(operator, "namespace", None) != "aten"
+        or operator.is_view
+        or _torch.schema(operator).is_mutable
+    ):
+        return 0
+    try:
+        return _result_bytes(operator, _described(args), _described(tuple(kwargs.items())))
+    except TypeError:  # an argument cannot be hashed
+        return 0
+
+
+def _described(value: Any) -> Hashable:
+    if isinstance(value, Tensor):
+        return _Shape(value.shape, value.dtype) if _torch.has_plain_storage(value) else None
+    return tuple(map(_described, value)) if isinstance(value, (list, tuple)) else value
+
+
+def _without_data(value: Any) -> Any:
+    if isinstance(value, _Shape):
+        return torch.empty(value.size, dtype=value.dtype, device="meta")
+    return list(map(_without_data, value)) if isinstance(value, tuple) else value
+
+
+@functools.lru_cache(maxsize=4096)
+def _result_bytes(operator: Any, args: Any, kwargs: Any) -> int:
+    named = dict(_without_data(kwargs))
+    if any(argument.name == "device" for argument in _torch.schema(operator).arguments[len(args) :]):
+        named["device"] = torch.device("meta")
+    elif not any(isinstance(leaf, Tensor) for leaf in _torch.tree_leaves(_without_data(args))):
+        return 0  # it would really run
+    try:
+        with _torch.without_dispatch_modes():
+            given = _without_data(args)
+            results = _torch.tensor_leaves(operator(*given, **named))
+            old = set(map(_torch.storage_id, _torch.tensor_leaves(given)))
+            return sum(tensor.nbytes for tensor in results if _torch.storage_id(tensor) not in old)
+    except Exception:  # the real call reports what is wrong with the arguments
+        return 0
+
+
+def sparse_scratch_bytes(operator: Any, read: Sequence[Tensor]) -> int:
+    sparse = [tensor for tensor in read if tensor.layout is not torch.strided]
+    if not sparse or getattr(operator, "is_view", False) or getattr(operator, "namespace", None) != "aten":
+        return 0
+    if not any(str(result.type).startswith("Tensor") for result in _torch.schema(operator).returns):
+        return 0
+    return _SPARSE_COPIES * sum(map(_torch.data_bytes, sparse))

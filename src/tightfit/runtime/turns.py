@@ -1,0 +1,37 @@
+"""Lets one thread at a time run a fitted forward, or a part of its backward.
+
+Capture and tracing change settings that belong to the whole process, so threads take turns.
+"""
+
+import contextlib
+import threading
+import warnings
+from collections.abc import Iterator
+
+_PATIENCE_SECONDS = 600
+
+_changed = threading.Condition()
+_holders: list[
+    tuple[int, int]
+] = []  # nested turns: the thread that ran the forward, and the one that runs now
+
+
+@contextlib.contextmanager
+def turn_of(owner: int) -> Iterator[None]:
+    """`owner` is the thread that ran the forward. On a GPU another one runs the backward, while it waits."""
+    ours = owner, threading.get_ident()
+    with _changed:
+        while _holders and not any(thread in ours for holder in _holders for thread in holder):
+            if not _changed.wait(_PATIENCE_SECONDS):
+                warnings.warn(
+                    "fit: this thread is waiting for a fitted call on another thread, since they take "
+                    "turns; a forward that waits for another thread's forward will never end",
+                    stacklevel=1,
+                )
+        _holders.append(ours)
+    try:
+        yield
+    finally:
+        with _changed:
+            _holders.remove(ours)
+            _changed.notify_all()

@@ -1,0 +1,122 @@
+"""What a recomputation depends on changes between forward and backward."""
+
+import models
+import pytest
+import torch
+from torch import nn
+from twins import actions, both, twins
+
+import tightfit
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
+
+
+def fused_step(weight):
+    weight.grad = torch.ones_like(weight)
+    torch.optim.AdamW([weight], 0.1, fused=True).step()
+
+
+WRITES = {
+    "fused step": fused_step,
+    "data": lambda weight: weight.data.mul_(0.9),
+    "one element": lambda weight: weight.data[3, 5].add_(0.01),
+    "sign": lambda weight: weight.data.neg_(),
+    "other data": lambda weight: setattr(weight, "data", weight.data * 0.9),
+}
+
+
+def deep(device="cpu", **members):
+    return models.Net(lambda net, x: net.through(x).square().mean(), depth=8, **members).to(device)
+
+
+def changing(write, device="cpu"):
+    def work(model):
+        model.zero_grad()
+        loss = model(models.rows(2048).to(device))
+        write(model.layers[1].weight)
+        loss.backward()
+
+    return work
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", WRITES)
+def test_a_weight_that_changes_unseen_is_named(name, device):
+    model = tightfit.fit(deep(device), "min", compile=False, offload=False)
+    with pytest.raises(RuntimeError, match=r"layers\.1\.weight, which was (changed|modified)"):
+        changing(WRITES[name], device)(model)
+
+
+def test_an_input_that_numpy_fills_again():
+    model, x = tightfit.fit(deep(), "min"), models.rows(1 << 15)
+    loss = model(x)
+    x.numpy()[7] = 0
+    with pytest.raises(RuntimeError, match=r"a tensor of shape \[32768, 16\], which was changed"):
+        loss.backward()
+
+
+def test_statistics_that_a_training_forward_changes():
+    layers = [each for _ in range(4) for each in (nn.Linear(16, 16), nn.BatchNorm1d(16), nn.Tanh())]
+    model = tightfit.fit(nn.Sequential(*layers).eval(), "min")
+    loss = model(models.rows(2048)).square().mean()
+    model[1].train()(models.rows(64) + 3)
+    with pytest.raises(RuntimeError, match=r"1\.running_(mean|var), which was changed"):
+        loss.backward()
+
+
+def test_where_nothing_is_recomputed_it_is_as_in_eager():
+    model, twin = twins(deep(), "1GiB")
+    for _ in range(2):
+        both(model, twin, changing(WRITES["data"]))
+    assert actions(model) == {"keep"}
+    with pytest.raises(RuntimeError, match=r"layers\.1\.weight"):  # eager would still read the old data
+        changing(WRITES["other data"])(model)
+
+
+def test_a_change_that_is_undone_before_backward_is_harmless():
+    def there_and_back(weight):
+        before = weight.data.clone()
+        weight.data.add_(1).copy_(before)
+
+    both(*twins(deep(), "min"), changing(there_and_back))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("cuda_graphs", [False, True])
+def test_a_settled_step_on_a_gpu_reports_it_by_the_next_forward(cuda_graphs):
+    model = tightfit.fit(deep("cuda"), "min", compile=False, offload=False, cuda_graphs=cuda_graphs)
+    for _ in range(5):
+        changing(lambda weight: None, "cuda")(model)
+    assert ("CUDA graph" in actions(model)) == cuda_graphs
+    with pytest.raises(RuntimeError, match=r"layers\.1\.weight, which was changed"):
+        changing(WRITES["data"], "cuda")(model)
+        torch.cuda.synchronize()
+        model(models.rows(2048).cuda())
+    changing(lambda weight: None, "cuda")(model)
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_another_default_dtype_in_backward(compile):
+    def forward(net, x):
+        for layer in net.layers:
+            x = (layer(x) + torch.arange(16) / 7 + torch.ones(16)).sin()
+        return x.mean()
+
+    def work(model):
+        loss = model(models.rows(2048))
+        torch.set_default_dtype(torch.float64)
+        try:
+            loss.backward()
+            assert torch.get_default_dtype() is torch.float64
+        finally:
+            torch.set_default_dtype(torch.float32)
+
+    both(*twins(models.Net(forward, depth=3), "min", compile=compile), work)
+
+
+def test_autocast_that_begins_after_forward_is_refused():
+    model = tightfit.fit(deep(), "min")
+    loss = model(models.rows())
+    with torch.autocast("cpu"), pytest.raises(RuntimeError, match="backward runs under autocast"):
+        loss.backward()
+    assert all(weight.grad is None for weight in model.parameters())
