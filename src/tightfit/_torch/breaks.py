@@ -54,13 +54,14 @@ def _override(owner: type, name: str, ours: Callable[..., Any]) -> None:
 
 @functools.cache
 def _install() -> None:
-    from torch._dynamo.variables import functions, misc, tensor, user_defined
+    from torch._dynamo.variables import functions, higher_order_ops, misc, tensor, user_defined
 
     _override(misc.RandomVariable, "is_supported_random_obj", lambda *_: False)
     _override(user_defined.UserDefinedObjectVariable, "is_supported_random", lambda *_: False)
     _override(misc.RandomClassVariable, "call_function", lambda *_: _break("it makes a random.Random"))
     _override(misc.AutogradFunctionVariable, "call_apply", _apply_custom_function)
     _override(tensor.TensorVariable, "_method_register_hook", _register_hook)
+    _override(higher_order_ops.CheckpointHigherOrderVariable, "call_function", _checkpoint)
     _override(functions.WrapperUserFunctionVariable, "call_function", _call_wrapped)
 
 
@@ -68,7 +69,7 @@ def _apply_custom_function(
     theirs: Callable[..., Any], judges: Judges, variable: Any, tx: Any, args: Any, kwargs: Any
 ) -> Any:
     given = [*args, *kwargs.values()]
-    if torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in _realized(given)):
+    if torch.is_grad_enabled() and _needs_gradient(given):
         reason = judges.custom_function(variable.fn_cls)
         if reason is None and not _cannot_change(given, judges):
             reason = "it is given an object that may change before backward"
@@ -82,6 +83,19 @@ def _register_hook(theirs: Callable[..., Any], _: Judges, variable: Any, *args: 
     if variable.source is None:
         _break("it registers a hook on a tensor, and the hook may read Python state")
     return theirs(variable, *args, **kwargs)
+
+
+def _checkpoint(theirs: Callable[..., Any], _: Judges, variable: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    """The reentrant kind gives no gradients unless one of its own arguments needs one."""
+    given = kwargs.get("use_reentrant")
+    reentrant = given is None or given.as_python_constant() is not False
+    if reentrant and torch.is_grad_enabled() and not _needs_gradient(args):
+        _break("no argument of this reentrant checkpoint requires a gradient")
+    return theirs(variable, tx, args, kwargs)
+
+
+def _needs_gradient(variables: Sequence[Any]) -> bool:
+    return any(getattr(each, "requires_grad", False) for each in _realized(variables))
 
 
 def _realized(variables: Sequence[Any]) -> list[Any]:

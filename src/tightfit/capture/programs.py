@@ -94,7 +94,7 @@ class _Run:
     def __init__(self, ops: list[Op], outputs: list[Op], hints: Mapping[Expr, int]) -> None:
         self.ops, self.outputs = ops, outputs
         self.position = {op: index for index, op in enumerate(ops)}
-        self.inputs = _read_from_outside(ops)
+        self.inputs = _read_from_outside([op for op in ops if op.target is not mark])
         self.cuts = Cuts(ops, set(outputs), hints)
         self.forced: set[int] = set()
 

@@ -277,7 +277,7 @@ class _Reader:
         op = Op(node.target, Mode.current(), self.named(node.args), dict(self.named(node.kwargs)))
         op.module, op.where = _module_path(node), source_line(node)
         op.asserts = name in _torch.ASSERTIONS or node.target is mark
-        hooks = _hooks_on((args, kwargs))
+        hooks, versions = _hooks_on((args, kwargs)), self.versions_beside((args, kwargs))
         if isinstance(node.target, _torch.HigherOrderOperator):
             # Many of them cannot run under a dispatch mode. Dynamo has checked that they change no input.
             value, op.heavy, op.random = call(node.target, args, kwargs), 2, True
@@ -286,11 +286,26 @@ class _Reader:
                 value = call(node.target, args, kwargs)
         hooked = _hooks_on((args, kwargs)) != hooks
         op.asserts |= hooked
+        if (
+            "batch_norm" not in name and "instance_norm" not in name
+        ):  # their backward ignores what they update
+            self.note_unseen_writes(op.writes, versions)
         self.record(node, op, value)
         if hooked:
             op.foreign = "autograd must see a tensor's hook itself"
         if not isinstance(node.target, _torch.HigherOrderOperator):
             op.foreign = op.foreign or _why_backward_must_wait(value, (args, kwargs))
+
+    def versions_beside(self, arguments: Any) -> dict[int, int]:
+        """For the storage of each argument, the version of the tensor that it was made for."""
+        return {s: _torch.version(self.sharing[s][0]) for s in _storages(arguments) if s in self.sharing}
+
+    def note_unseen_writes(self, written: frozenset[int], versions: dict[int, int]) -> None:
+        """After a write through `.data`, eager's backward of an earlier reader sees the new values."""
+        unseen = {s for s in written & versions.keys() if _torch.version(self.sharing[s][0]) == versions[s]}
+        for op in self.ops if unseen else ():
+            if op.differentiable and any(unseen & read.storages for read in op.reads):
+                op.foreign = op.foreign or "it reads a tensor that is later changed through .data"
 
     def record(self, node: fx.Node, op: Op, value: Any) -> None:
         numbers = _torch.tree_leaves(tuple(value) if isinstance(value, torch.Size) else value)

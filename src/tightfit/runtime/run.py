@@ -66,7 +66,7 @@ class Run:
                 self.scope.before_write(live[slot])
                 with torch.no_grad():
                     (live[slot].data if position in menu.traits.quiet_updates else live[slot]).copy_(update)
-                cells[slot] = self._root(slot, live[slot])
+                cells[slot] = self._root(slot, live[slot], updated=True)
             for slot, output in zip(site.outputs, outputs, strict=True):
                 cells[slot] = self._inner(slot, output, call, cells)
             call.watches = [cells[slot].watch for slot in site.inputs + site.outputs]
@@ -109,12 +109,13 @@ class Run:
         with contextlib.nullcontext() if call.draws is None else call.draws.making():
             return self._execute(call, self._groups[call.index], replay=False)
 
-    def _root(self, slot: int, tensor: Tensor) -> Cell:
+    def _root(self, slot: int, tensor: Tensor, updated: bool = False) -> Cell:
         is_weight = type(tensor) is nn.Parameter or isinstance(tensor, nn.Parameter)  # the first is faster
         plain = tensor if is_weight else self.scope.alias(tensor)
         cell = Cell(plain, None, Watch(plain), self.first + self.bound.first_reader[slot])
         self.roots.append(weakref.ref(cell))
-        exposed = not (is_weight or slot in self.bound.eager_reads or slot in self.bound.updated)
+        will_be_updated = slot in self.bound.updated and not updated  # which copies it anyway
+        exposed = not (is_weight or slot in self.bound.eager_reads or will_be_updated)
         if exposed and tensor.nbytes <= _COPIED_BYTES:
             self.scope.adopt(cell.copy(), cell.born)
         else:
