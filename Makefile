@@ -1,5 +1,8 @@
 PYTHON ?= python3
-BIN := .venv/bin
+# Another release of torch gets an environment of its own, as in `make test TORCH=2.11.0`.
+TORCH ?= 2.13.0
+VENV := .venv$(if $(filter file,$(origin TORCH)),,-$(TORCH))
+BIN := $(VENV)/bin
 
 # Name a Python that already has torch's CUDA build, and nothing is installed.
 CUDA_PYTHON ?= .venv-cuda/bin/python
@@ -9,10 +12,10 @@ ON_CUDA := PYTHONPATH="$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH}" PYTHON="$(CUD
 
 .PHONY: demo test test-cuda gpu-report lint
 
-demo: .venv/installed
+demo: $(VENV)/installed
 	$(BIN)/python examples/finetune.py --compare $(ARGS)
 
-test: .venv/installed
+test: $(VENV)/installed
 	$(BIN)/python -m pytest -n 2 $(ARGS)
 
 test-cuda: $(CUDA_INSTALLED)
@@ -21,14 +24,14 @@ test-cuda: $(CUDA_INSTALLED)
 gpu-report: $(CUDA_INSTALLED)
 	$(ON_CUDA) benchmarks/gpu_report.py $(ARGS)
 
-lint: .venv/installed
+lint: $(VENV)/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-.venv/installed: pyproject.toml
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet torch==2.13.0
+$(VENV)/installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet torch==$(TORCH)
 	$(BIN)/pip install --quiet --editable ".[dev]"
 	touch $@
 

@@ -10,6 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from tightfit import _torch
+from tightfit._versions import check_torch
 from tightfit.capture import marks
 from tightfit.planner.plan import Plan
 from tightfit.runtime.fitted import EagerRegion, Fitted
@@ -67,6 +68,7 @@ def fit(
             optimizer with `state_device="cpu"`. Bytes, a size, a share of the host's memory, or None for
             half of what is free, divided among the host's ranks. What does not fit there is recomputed.
     """
+    check_torch("fit", "_torch/*.py")
     if not callable(target) or isinstance(target, type):
         raise TypeError(f"fit: target must be a module or a function, not {target!r}")
     if isinstance(target, nn.DataParallel):

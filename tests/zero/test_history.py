@@ -1,5 +1,6 @@
 """Ranks that clear or scale an averaged gradient differently: one process's result, or an error on all."""
 
+import copy
 from contextlib import nullcontext
 
 import pytest
@@ -213,3 +214,21 @@ def test_a_rank_that_cannot_go_on_ends_the_step_on_all(moment, stage):
     assert twins.rank == 3 or "raised on rank 3" in caught.value.__notes__[0]
     twins.check()
     twins.train(2).check()
+
+
+@stages
+@on_ranks(2)
+def test_a_batch_that_fit_refuses_on_one_rank_ends_the_step_on_both(stage):
+    torch.manual_seed(0)
+    model = tightfit.fit(nn.Sequential(nn.Linear(16, 16), nn.Tanh(), nn.Linear(16, 16)), "1MiB")
+    optimizer = tightfit.shard(torch.optim.SGD(model.parameters(), 1.0), model, stage=stage)
+    twin, x = nn.Sequential(*copy.deepcopy(list(model))), torch.ones(8, 16)
+    if torch.distributed.get_rank() == 0:  # asking is no step, so one rank may do it alone
+        with pytest.raises(tightfit.BudgetError):
+            tightfit.plan_for(model, torch.ones(1 << 14, 16))
+    with pytest.raises(tightfit.BudgetError, match=r"budget is 1\.0 MiB"):
+        model(torch.ones(1 << 14 if torch.distributed.get_rank() else 8, 16)).sum().backward()
+    for each, stepping in ((model, optimizer), (twin, torch.optim.SGD(twin.parameters(), 1.0))):
+        each(x).sum().backward()
+        stepping.step()
+    torch.testing.assert_close(model.state_dict(), twin.state_dict())

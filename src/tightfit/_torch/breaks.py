@@ -12,6 +12,8 @@ from typing import Any, NoReturn
 
 import torch
 
+from tightfit._versions import naming_what_is_missing
+
 _here = threading.local()
 _CacheWrapper = type(functools.cache(print))
 
@@ -53,6 +55,7 @@ def _override(owner: type, name: str, ours: Callable[..., Any]) -> None:
 
 
 @functools.cache
+@naming_what_is_missing()
 def _install() -> None:
     from torch._dynamo.variables import functions, higher_order_ops, misc, tensor, user_defined
 

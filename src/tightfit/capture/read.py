@@ -98,9 +98,15 @@ class _Watcher(_torch.TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         op, kwargs = self.op, kwargs or {}
-        op.writes |= _storages(_torch.written_by(func, args, kwargs))
+        written = _torch.written_by(func, args, kwargs)
+        op.writes |= _storages(written)
         op.heavy += bool(_HEAVY.search(_torch.operator_name(func)))
-        op.random |= torch.Tag.nondeterministic_seeded in getattr(func, "tags", ())
+        draws = torch.Tag.nondeterministic_seeded in getattr(func, "tags", ())
+        op.random |= draws
+        # The pure forms of such operators fill in another order. Dropout's has a form of ours.
+        is_dropouts = func is torch.ops.aten.bernoulli_.float and op.name != "bernoulli_"
+        if draws and not is_dropouts and not all(Spec.of(tensor).is_row_major for tensor in written):
+            op.foreign = "it draws into a tensor that is not contiguous"
         if getattr(func, "namespace", None) != "prim" and func is not torch.ops.aten.detach.default:
             alone = (
                 torch.Tag.pointwise in getattr(func, "tags", ()) or func is torch.ops.aten._to_copy.default

@@ -11,6 +11,7 @@ from tightfit import _torch
 
 # A kernel may sort or transpose a sparse operand, with the position of each element.
 _SPARSE_COPIES = 3
+_INDEX_BYTES = 8
 
 
 class _Shape(NamedTuple):
@@ -62,9 +63,10 @@ def _result_bytes(operator: Any, args: Any, kwargs: Any) -> int:
 
 
 def sparse_scratch_bytes(operator: Any, read: Sequence[Tensor]) -> int:
-    sparse = [tensor for tensor in read if tensor.layout is not torch.strided]
+    sparse = [tensor for tensor in read if "sparse" in str(tensor.layout)]
     if not sparse or getattr(operator, "is_view", False) or getattr(operator, "namespace", None) != "aten":
         return 0
     if not any(str(result.type).startswith("Tensor") for result in _torch.schema(operator).returns):
         return 0
-    return _SPARSE_COPIES * sum(map(_torch.data_bytes, sparse))
+    values = ((tensor.ndim, _torch.plain_parts(tensor)[-1]) for tensor in sparse)
+    return _SPARSE_COPIES * sum(each.nbytes + _INDEX_BYTES * ndim * each.numel() for ndim, each in values)

@@ -31,6 +31,7 @@ from tightfit.runtime.run import Run
 from tightfit.runtime.script import Record, part_of
 from tightfit.runtime.turns import turn_of
 from tightfit.runtime.writes import Comparison, Fingerprints, name_of
+from tightfit.zero.reducer import end_step
 
 if TYPE_CHECKING:
     from tightfit.runtime.fitted import Fitted
@@ -118,10 +119,14 @@ class Scope:
             self.keeps_caches = False
 
     def as_refusal(self, error: torch.OutOfMemoryError) -> BudgetError:
+        """The error to raise. Other ranks that share an optimizer with this one raise it too."""
         if isinstance(error, BudgetError):
-            return error
-        refusal = self.governor.shortage_error()
-        refusal.__cause__ = error
+            refusal = error
+        else:
+            refusal = self.governor.shortage_error()
+            refusal.__cause__ = error
+        if not self.trial:
+            end_step(self.fitted.all_weights(), refusal)
         return refusal
 
     def adopt(self, tensor: Tensor, born: int) -> None:
@@ -244,7 +249,13 @@ class Scope:
             # Backward may begin in eager code, or never reach a node of ours.
             for tensor in tensors:
                 if tensor.grad_fn is not None:
-                    tensor.grad_fn.register_prehook(lambda _: self.backward_reaches(None))
+                    tensor.grad_fn.register_prehook(self._before_eager_backward)
+
+    def _before_eager_backward(self, _: Any) -> None:
+        try:
+            self.backward_reaches(None)
+        except torch.OutOfMemoryError as error:
+            raise self.as_refusal(error)  # noqa: B904
 
     def _exposed(self) -> Iterator[Cell]:
         """Those that show the caller's own tensors: weights, buffers and inputs."""

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
 
+from tightfit._versions import check_torch
 from tightfit.device.sizes import parse_size
 from tightfit.device.staging import staging_for
 from tightfit.zero import agreement, gradients, packing
@@ -57,6 +58,7 @@ def shard(
         max_grad_norm: Clip the global gradient norm to this in every step.
         state_device: "cpu" keeps the state and master weights in pinned host memory.
     """
+    check_torch("shard", "zero/internals.py")
     return ShardedOptimizer(
         optimizer,
         model,
