@@ -10,7 +10,7 @@ CUDA_INSTALLED := $(if $(filter file,$(origin CUDA_PYTHON)),.venv-cuda/installed
 # That Python on a GPU if it finds one, and otherwise on the simulator.
 ON_CUDA := PYTHONPATH="$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH}" PYTHON="$(CUDA_PYTHON)" tools/cudasim/run --unless-gpu
 
-.PHONY: demo test test-cuda gpu-report lint
+.PHONY: demo test test-cuda gpu-report fuzz samples lint
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/finetune.py --compare $(ARGS)
@@ -23,6 +23,12 @@ test-cuda: $(CUDA_INSTALLED)
 
 gpu-report: $(CUDA_INSTALLED)
 	$(ON_CUDA) benchmarks/gpu_report.py $(ARGS)
+
+fuzz: $(VENV)/installed
+	PYTHONPATH=tools $(BIN)/python -m fuzz --seeds 0:2000 --jobs 2 $(ARGS)
+
+samples: $(VENV)/installed
+	PYTHONPATH=tools $(BIN)/python -m fuzz.samples $(ARGS)
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

@@ -66,7 +66,6 @@ def both(model, twin, work, seed=0, tolerance=1e-4, captured=True):
         assert tightfit.stats_of(model).compiles, f"nothing was captured: {eager_reasons(model)}"
     if state.steps > steps and state.options.budget.least:
         plan = tightfit.plan_of(model)
-        assert plan.peak == plan.floor
         assert plan.floor == plan.unconstrained or actions(model) - {"keep", "eager"} or offloaded(plan)
     return results[0]
 

@@ -207,7 +207,7 @@ def test_state_that_will_never_come_is_not_counted():
 
     optimizers = [Spare(model.parameters())]
     assert state_bytes() == 0
-    optimizers += [torch.optim.AdamW(model.parameters()) for _ in range(2)]
+    optimizers = [torch.optim.AdamW(model.parameters()) for _ in range(2)]
     assert state_bytes() == pytest.approx(2 * sum(w.nbytes for w in model.layers.parameters()), rel=0.02)
     optimizers.append(torch.optim.SGD(model.parameters(), momentum=0.9))
     assert state_bytes() == sum(weight.nbytes for weight in model.layers.parameters())  # the least of them
