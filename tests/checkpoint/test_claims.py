@@ -17,10 +17,10 @@ from checkpoint.support import MANIFEST
 
 import tightfit
 from tightfit import CheckpointError
-from tightfit.checkpoint import claims, commit
+from tightfit.checkpoint import claims, commit, history
 from tightfit.checkpoint.folders import LocalFolder, RemoteFolder, folder_at
 
-SAVING, REMOVING = (f"tightfit-{'0' * 16}.{purpose}" for purpose in ("saving", "removing"))
+SAVING, REMOVING = (claims._new_name(purpose) for purpose in ("saving", "removing"))
 
 
 @pytest.fixture(params=["local", "nfs", "no locks", "object store"])
@@ -189,3 +189,47 @@ def test_prune_works_on_a_disk_with_no_room_for_a_claim(tmp_path, monkeypatch):
     monkeypatch.setattr(LocalFolder, "hold", hold)
     tightfit.prune(tmp_path, keep=1)
     assert names_in(tmp_path) == ["b"]
+
+
+@pytest.mark.parametrize("target", ["old", "new"])
+def test_a_prune_on_a_machine_that_does_not_see_the_savers_lock(tmp_path, monkeypatch, target):
+    """As on NFS with nolock, Lustre with localflock, and FUSE mounts."""
+    save(tmp_path, "old", 1)
+    save(tmp_path, "kept", 2)
+
+    def clear_debris(*args, real=commit.clear_debris):
+        with monkeypatch.context() as elsewhere:
+            elsewhere.setattr(fcntl, "flock", lambda *_: None)
+            elsewhere.setattr(claims, "_machine", lambda: "0" * 8, raising=False)
+            tightfit.prune(tmp_path, keep=1)
+        real(*args)
+
+    monkeypatch.setattr(commit, "clear_debris", clear_debris)
+    save(tmp_path, target, 3)
+    assert step_in(tmp_path, target) == 3
+
+
+def test_another_machines_claim_holds_until_it_is_both_expired_and_unlocked(tmp_path, monkeypatch):
+    save(tmp_path, "a", 1)
+    save(tmp_path, "b", 2)
+    with open(tmp_path / "a" / f"tightfit-{'0' * 16}.saving", "wb") as claim:
+        assert not history.remove(tmp_path / "a")
+        fcntl.flock(claim, fcntl.LOCK_EX)
+        monkeypatch.setitem(claims._EXPIRY_SECONDS, "saving", 0)
+        tightfit.prune(tmp_path, keep=1)
+        assert names_in(tmp_path) == ["a", "b"]
+    tightfit.prune(tmp_path, keep=1)
+    assert names_in(tmp_path) == ["b"]
+
+
+def test_a_rank_spares_its_own_background_save_before_it_sees_the_claim(tmp_path, monkeypatch):
+    save(tmp_path, "a", 1)
+    save(tmp_path, "b", 2)
+    go = threading.Event()
+    monkeypatch.setattr(claims, "saving", lambda folder, real=claims.saving: go.wait(60) and real(folder))
+    handle = tightfit.save(tmp_path / "a", {}, background=True)
+    tightfit.prune(tmp_path, keep=1)
+    names = names_in(tmp_path)
+    go.set()
+    handle.wait()
+    assert names == ["a", "b"]

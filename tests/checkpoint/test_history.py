@@ -11,7 +11,7 @@ from checkpoint.support import MANIFEST, data_files, flip, forge
 
 import tightfit
 from tightfit import CheckpointError
-from tightfit.checkpoint import commit
+from tightfit.checkpoint import commit, foreign, history
 from tightfit.checkpoint.errors import failing_as
 from tightfit.checkpoint.folders import LocalFolder
 
@@ -222,3 +222,9 @@ def test_latest_finds_the_checkpoint_that_replaces_one_while_it_looks(tmp_path, 
 
     monkeypatch.setattr(LocalFolder, "children", children)
     assert tightfit.latest(tmp_path) == tmp_path / "b"
+
+
+def test_the_trainer_resumes_beside_an_unreadable_folder_of_another_name(tmp_path, monkeypatch):
+    save_all(tmp_path, "checkpoint-1", "private")
+    falter(monkeypatch, tmp_path / "private", 100, "sizes")
+    assert history.newest_in(LocalFolder(tmp_path), foreign.TRAINER_FOLDER) == tmp_path / "checkpoint-1"

@@ -62,6 +62,10 @@ def start(work: Callable[[], None], folder: str) -> SaveHandle:
     return handle
 
 
+def is_writing(folder: str) -> bool:
+    return folder == _latest_folder and not _latest._done.is_set()
+
+
 def finish() -> None:
     """Wait for the running save, without raising its error."""
     _latest._done.wait()

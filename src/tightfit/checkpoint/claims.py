@@ -4,17 +4,23 @@ Each first puts a claim in the folder, which is an empty file, and then lists th
 overlap, at least one therefore sees the other. A removal that sees a save gives up, and a save that sees
 a removal waits for it.
 
-A claim is locked while its process lives, so one that is not locked was left by a kill. Where there are no
-locks, as on an object store, a claim holds until it expires by the store's own clock.
+A claim is locked while its process lives, so one from this machine that is not locked was left by a kill.
+Many cluster file systems keep each machine's locks private, and an object store has none. So any other claim
+holds until it expires by the store's own clock.
 """
 
 import errno
 import re
 import secrets
+import socket
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from xxhash import xxh32_hexdigest
 
 from tightfit.checkpoint.errors import CheckpointError
 from tightfit.checkpoint.folders import Folder
@@ -113,14 +119,16 @@ def _once_alone(folder: Folder, name: str, made_at: float) -> dict[str, int]:
 
 def _remove_if_dead(folder: Folder, other: str, purpose: str, name: str, made_at: float) -> bool:
     """Judge the claim `other`, as the holder of the claim `name`, and return whether it is gone."""
-    if (gone := folder.remove_unless_held(other)) is not None:
+    is_from_here = other.startswith(f"tightfit-{_machine()}")
+    if is_from_here and (gone := folder.remove_unless_held(other)) is not None:
         return gone
     age = time.monotonic() - made_at
     with suppress(Exception):  # without the store's times, only the wait so far is certain
         age += max(0, folder.modified_ns(name) - folder.modified_ns(other)) / 1e9
-    if expired := age > _EXPIRY_SECONDS[purpose]:
-        folder.remove(other)
-    return expired
+    if age <= _EXPIRY_SECONDS[purpose] or folder.remove_unless_held(other) is False:
+        return False
+    folder.remove(other)
+    return True
 
 
 def _others(sizes: dict[str, int], name: str) -> list[tuple[str, str]]:
@@ -130,4 +138,13 @@ def _others(sizes: dict[str, int], name: str) -> list[tuple[str, str]]:
 
 
 def _new_name(purpose: str) -> str:
-    return f"tightfit-{secrets.token_hex(8)}.{purpose}"
+    return f"tightfit-{_machine()}{secrets.token_hex(4)}.{purpose}"
+
+
+@cache
+def _machine() -> str:
+    """Name the running kernel, which holds the locks. Containers on different machines may share a name."""
+    try:
+        return xxh32_hexdigest(Path("/proc/sys/kernel/random/boot_id").read_bytes())
+    except OSError:
+        return xxh32_hexdigest(socket.gethostname().encode())

@@ -5,6 +5,7 @@ import warnings
 from contextlib import suppress
 from pathlib import Path
 
+from tightfit.checkpoint import background as pending
 from tightfit.checkpoint import claims, commit, foreign
 from tightfit.checkpoint.errors import CheckpointError, failing_as, refuse_if
 from tightfit.checkpoint.folders import Folder, Location, folder_at
@@ -34,19 +35,17 @@ def latest(folder: Location) -> Path | str | None:
 
 def newest_in(parent: Folder, named: re.Pattern[str] | None = None) -> Path | str | None:
     """Return the checkpoint to resume from. With `named`, only folders with such a name count."""
-    entries = _settled_entries_in(parent)
-    if named:
-        entries = [entry for entry in entries if named.fullmatch(entry.folder.name)]
+    entries = _settled_entries_in(parent, named)
     ours = next((e for e in entries if e.committed_ns is not None and not foreign.is_stock_step(e)), None)
     theirs = foreign.newer_than(ours, parent, entries, files=not named)
     return theirs or (ours.folder.location if ours else None)
 
 
-def _settled_entries_in(parent: Folder) -> list[Entry]:
+def _settled_entries_in(parent: Folder, named: re.Pattern[str] | None) -> list[Entry]:
     # Another process may commit in a folder that has been looked at, and then prune one that has not.
     before = None
     for _ in range(_MOST_SURVEYS):
-        entries = entries_in(parent)
+        entries = [entry for entry in entries_in(parent) if not named or named.fullmatch(entry.folder.name)]
         refuse_if(
             [str(entry.failure) for entry in entries if entry.failure],
             f"cannot tell which checkpoint in {parent} is the newest; try again, or pass one's path",
@@ -67,7 +66,7 @@ def prune(folder: Location, keep: int) -> None:
     """
     if type(keep) is not int or keep < 1:
         raise ValueError(f"prune: keep must be an int of at least 1, not {keep!r}")
-    entries = entries_in(folder_at(folder))
+    entries = [entry for entry in entries_in(folder_at(folder)) if not foreign.is_stock_step(entry)]
     for entry in beyond(keep, entries):
         remove_if_unchanged(entry)
     newest_ns = max((entry.committed_ns or 0 for entry in entries if not entry.damage), default=0)
@@ -105,18 +104,24 @@ def fault_of(entry: Entry) -> str | None:
         return str(error)
 
 
-def remove(path: Location) -> None:
-    """Remove the checkpoint at `path`, if any: tightfit's own files, and the folder if that is all."""
+def remove(path: Location) -> bool:
+    """Remove the checkpoint at `path`, if any: tightfit's own files, and the folder if that is all.
+
+    Return False if a checkpoint stays, because a save may be running there.
+    """
     entry = look_at(folder_at(path))
     if entry.failure:
         raise CheckpointError(f"cannot remove {entry.folder}: {entry.failure}") from entry.failure
-    if has_our_files(entry.sizes):
-        remove_if_unchanged(entry)
+    is_clear = not has_our_files(entry.sizes) or remove_if_unchanged(entry)
+    return is_clear or entry.committed_ns is None
 
 
 def remove_if_unchanged(entry: Entry) -> bool:
     """Remove our files from the entry's folder, unless a save is running there or has committed since."""
     folder = entry.folder
+    # The claim is rank 0's, and a network mount may be slow to show it to the other machines.
+    if pending.is_writing(folder.identity):
+        return False
     with failing_as(f"cannot remove {folder}"):
         with claims.removing(folder) as claim:
             if claim is None:

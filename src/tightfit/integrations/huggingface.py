@@ -200,8 +200,11 @@ class Trainer(transformers.Trainer):
     def _write_stock_files(self, folder: Path) -> None:
         if self.args.should_save:
             self._folders.begin(folder)
-            if self.args.save_only_model:
-                history.remove(folder)  # or an earlier run's state would pass for that of these weights
+            # An earlier run's state would pass for that of these weights.
+            if self.args.save_only_model and not history.remove(folder):
+                raise CheckpointError(
+                    f"Trainer: another process may be saving to {folder}; if none is, remove that folder"
+                )
         self.save_model(str(folder), _internal_call=True)
         if not self.args.should_save:
             return

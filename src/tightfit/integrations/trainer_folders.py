@@ -80,5 +80,5 @@ class RunFolders:
         rest = [entry for entry in entries if entry.folder.identity != best]
         keep = limit - sum(entry not in rest and not history.fault_of(entry) for entry in entries)
         for entry in history.beyond(max(keep, spare_newest and rest[:1] == entries[:1]), rest):
-            if history.remove_if_unchanged(entry):
+            if history.remove_if_unchanged(entry) and os.path.isdir(entry.folder.location):
                 shutil.rmtree(entry.folder.location)
