@@ -3,6 +3,7 @@
 import os
 
 import pytest
+import torch
 
 import tightfit
 from tightfit import CheckpointError
@@ -40,6 +41,10 @@ def test_a_stock_checkpoint_wins_only_if_later_in_both_time_and_steps(tmp_path, 
     [
         ({"best.ckpt": EARLY}, "best.ckpt"),
         ({"epoch=0-step=9.ckpt": LATE, "epoch=1-step=18.ckpt": EARLY}, "epoch=1-step=18.ckpt"),
+        (
+            {"loss_step=12.5-step=1.ckpt": EARLY, "loss_step=0.5-step=2.ckpt": EARLY},
+            "loss_step=0.5-step=2.ckpt",
+        ),
         ({"step=9.ckpt": EARLY, "last.ckpt": EARLY}, "last.ckpt"),
     ],
 )
@@ -70,3 +75,35 @@ def test_other_formats_get_a_warning(tmp_path):
     write(tmp_path, "step-2", ["__0_0.distcp", ".metadata"])
     with pytest.warns(UserWarning, match=r"step-1\.pt, step-2 may be another tool's"):
         assert tightfit.latest(tmp_path) is None
+
+
+def test_a_file_of_torch_save_is_not_lightnings_for_its_name(tmp_path):
+    torch.save({"weight": torch.ones(1)}, tmp_path / "ema.ckpt")
+    os.utime(tmp_path / "ema.ckpt", (LATE, LATE))
+    with pytest.warns(UserWarning, match=r"ema\.ckpt may be another tool's"):
+        assert tightfit.latest(tmp_path) is None
+    tightfit.save(tmp_path / "step=1.ckpt", {})
+    assert tightfit.latest(tmp_path) == tmp_path / "step=1.ckpt"
+
+
+@pytest.mark.parametrize(("name", "files"), [("checkpoint-9", STOCK), ("best.ckpt", ())])
+def test_a_plain_loop_gets_the_checkpoint_that_it_can_load(tmp_path, name, files):
+    tightfit.save(tmp_path / "step-5", {})
+    write(tmp_path, name, files, LATE)
+    with pytest.warns(UserWarning, match=f"may have written {name} later"):
+        assert tightfit.latest(tmp_path) == tmp_path / "step-5"
+
+
+def test_a_plain_loop_may_put_an_optimizers_file_beside_its_checkpoint(tmp_path):
+    for name in ("checkpoint-1", "checkpoint-2"):
+        tightfit.save(tmp_path / name, {})
+    write(tmp_path, "checkpoint-2", ["optimizer.pt"])
+    assert tightfit.latest(tmp_path) == tmp_path / "checkpoint-2"
+
+
+def test_prune_does_not_count_a_checkpoint_that_the_stock_trainer_wrote_over(tmp_path):
+    for name in ("checkpoint-1", "checkpoint-2"):
+        tightfit.save(tmp_path / name, {})
+    write(tmp_path, "checkpoint-2", STOCK[:2])
+    tightfit.prune(tmp_path, keep=1)
+    assert tightfit.latest(tmp_path) == tmp_path / "checkpoint-1"

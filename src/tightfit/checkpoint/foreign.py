@@ -21,9 +21,12 @@ UNFINISHED = "tightfit-unfinished"
 TO_RESUME = STATE, OPTIMIZER, SCHEDULER = "trainer_state.json", "optimizer.pt", "scheduler.pt"
 
 _INCOMPLETE = "checkpoint-is-incomplete.txt"
-_STEP = re.compile(r"(?:^checkpoint-|step[=_-]?)([0-9]+)")
+_STEP = re.compile(r"(?:^checkpoint-|step[=_-]?)([0-9]+)(?!\.?[0-9])")  # and not "loss_step=2.31"
+_PICKLES = (b"PK", b"\x80")  # how the files of torch.save and of pickle begin
+_LIGHTNINGS_KEY = b"pytorch-lightning_version"  # the third in its dict
+_HEAD_BYTES = 1 << 16
 # torch.save, torch.distributed.checkpoint, Accelerate and DeepSpeed
-_OTHER_FORMATS = re.compile(r".*\.(pth?|pth\.tar|distcp)|optimizer\.bin|latest")
+_OTHER_FORMATS = re.compile(r".*\.(pth?|pth\.tar|ckpt|distcp)|optimizer\.bin|latest")
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,8 @@ def is_stock_trainers(names: Collection[str]) -> bool:
 
 def is_stock_step(entry: Entry) -> bool:
     """Such a folder may still have the manifest of an earlier run, which then does not count."""
+    if MANIFEST in entry.sizes and STATE not in entry.sizes:  # a plain loop may use the Trainer's names
+        return False
     return bool(TRAINER_FOLDER.fullmatch(entry.folder.name)) and is_stock_trainers(entry.sizes)
 
 
@@ -51,7 +56,7 @@ def newer_than(ours: Entry | None, parent: Folder, entries: list[Entry], files: 
     `entries` are the folders in `parent`, and `files` says whether Lightning's files count too.
     """
     stock = list(filter(is_stock_step, entries))
-    names = list(parent.sizes()) if files else []
+    names = parent.sizes() if files else {}
     with failing_as(f"cannot tell which checkpoint in {parent} is the newest"):
         found = [
             _Resumable(entry.folder.name, entry.folder.location, entry.folder.modified_ns(STATE))
@@ -60,17 +65,40 @@ def newer_than(ours: Entry | None, parent: Folder, entries: list[Entry], files: 
         ] + [
             _Resumable(name, parent.child(name).location, parent.modified_ns(name))
             for name in names
-            if name.endswith(".ckpt")
+            if name.endswith(".ckpt") and _may_be_lightnings(parent, name, names[name])
         ]
         if found and ours is not None:
             # A copy spoils the file's time, and a fast clock the manifest's.
             since_ns = min(ours.committed_ns or 0, ours.folder.modified_ns(MANIFEST))
             found = [each for each in found if each.modified_ns >= since_ns]
+    if ours is not None:
+        found = _of_the_same_tool(ours, found)
     if found:
         return _newest(found, ours, parent)
     if ours is None:
         _object_to_starting_afresh(parent, stock, entries, names)
     return None
+
+
+def _may_be_lightnings(parent: Folder, name: str, size: int) -> bool:
+    """Other programs call their files .ckpt too. Nothing is unpickled."""
+    head = parent.read(name, min(size, _HEAD_BYTES))
+    return _LIGHTNINGS_KEY in head or not head.startswith(_PICKLES)
+
+
+def _of_the_same_tool(ours: Entry, found: list[_Resumable]) -> list[_Resumable]:
+    """The job that saved `ours` could not resume from the others: a plain loop can load none at all."""
+
+    def tool(name: str) -> tuple[bool, bool]:
+        return bool(TRAINER_FOLDER.fullmatch(name)), name.endswith(".ckpt")
+
+    if others := sorted(each.name for each in found if tool(each.name) != tool(ours.folder.name)):
+        warnings.warn(
+            f"{ours.folder} is taken for the newest checkpoint, although another tool may have written "
+            f"{first_few(others)} later; to go on from one, pass its path to that tool",
+            stacklevel=5,
+        )
+    return [each for each in found if each.name not in others]
 
 
 def _newest(found: list[_Resumable], ours: Entry | None, parent: Folder) -> Path | str | None:
@@ -90,7 +118,7 @@ def _newest(found: list[_Resumable], ours: Entry | None, parent: Folder) -> Path
 
 
 def _object_to_starting_afresh(
-    parent: Folder, stock: list[Entry], entries: list[Entry], names: list[str]
+    parent: Folder, stock: list[Entry], entries: list[Entry], names: Collection[str]
 ) -> None:
     if finished := sorted(e.folder.name for e in stock if STATE in e.sizes and _INCOMPLETE not in e.sizes):
         raise CheckpointError(
