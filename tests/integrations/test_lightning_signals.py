@@ -5,6 +5,7 @@ import signal
 from contextlib import suppress
 from unittest import mock
 
+import models
 import pytest
 import torch.distributed as dist
 from integrations.jobs import assert_same_weights, launched, weights_of
@@ -13,6 +14,7 @@ from lightning.pytorch.callbacks import Callback, OnExceptionCheckpoint
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.trainer.connectors import signal_connector
 from ranks import shared
+from torch.utils.data import DataLoader
 
 import tightfit
 from tightfit.integrations.lightning import TightfitStrategy
@@ -124,3 +126,33 @@ def with_own_handler(folder):
 def test_the_users_own_handler_waits_too(uninterrupted, tmp_path):
     assert shared(2).run(with_own_handler, tmp_path) == [signal.SIG_DFL] * 2
     assert_resumes(tmp_path / "own", 2, uninterrupted)
+
+
+class Overestimated(list):
+    """Batches of rows, as from a sampler that packs them and can only guess how many there will be."""
+
+    def __len__(self):
+        return 4
+
+
+class Uneven(Signalled):
+    def validation_step(self, x):
+        """It logs nothing, since a rank may have no batch."""
+
+
+def validating_unevenly(folder, kind, counts):
+    module = Uneven(signal.SIGUSR2, {1: ("validation", 3)})
+    module.allow_zero_length_dataloader_with_multiple_devices = 0 in counts
+    batches = kind([row] for row in range(counts[dist.get_rank()]))
+    options = {"enable_checkpointing": False, "num_sanity_val_steps": 0, "max_epochs": 2}
+    with launched():
+        trainer = trainer_for(
+            folder, TightfitStrategy(), default_root_dir=folder, callbacks=[Handling()], **options
+        )
+        trainer.fit(module, loader(trainer), DataLoader(models.rows(4), batch_sampler=batches))
+
+
+@pytest.mark.parametrize(("kind", "counts"), [(list, (3, 4)), (Overestimated, (2, 4)), (list, (0, 4))])
+def test_ranks_may_validate_on_different_numbers_of_batches(tmp_path, kind, counts):
+    shared(2).run(validating_unevenly, tmp_path, kind, counts)
+    assert tightfit.load(tmp_path / "own")["lightning"]["global_step"] == 3

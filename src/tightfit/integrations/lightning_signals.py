@@ -18,7 +18,6 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import OnExceptionCheckpoint
 from lightning.pytorch.trainer.connectors.signal_connector import _SignalConnector
 from lightning.pytorch.trainer.states import TrainerFn
-from torch.utils.data import DataLoader, IterableDataset
 
 # What schedulers send ahead of stopping a job. Timers and the data loader's SIGCHLD must not wait.
 _NOTICES = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM, signal.SIGHUP, signal.SIGXCPU)
@@ -72,12 +71,17 @@ class HeldSignals(_SignalConnector):
         else:
             self._arrived.add(number)
 
-    def deliver(self) -> None:
-        """Run the handler of each signal that has reached any rank. All ranks must call this."""
-        flags = [number in self._arrived for number in range(signal.NSIG)]
+    def deliver(self, leaving: bool = False) -> bool:
+        """Run the handler of each signal that has reached any rank. All ranks must call this.
+
+        If any rank is `leaving` the loop that calls this, the signals wait and the result is False.
+        """
+        flags = [leaving, *(number in self._arrived for number in range(1, signal.NSIG))]
         if self.trainer.world_size > 1:
             mine = torch.tensor(flags, dtype=torch.int32, device=self.trainer.strategy.root_device)
             flags = self.trainer.strategy.reduce(mine, reduce_op="sum").tolist()
+        if flags[0]:
+            return False
         for number in (number for number, flag in enumerate(flags) if flag):
             self._delivery = sys._getframe(1)
             try:
@@ -87,6 +91,7 @@ class HeldSignals(_SignalConnector):
                 self._delivery = None
                 # Only now: the signal may have reached this rank later than the one that reported it.
                 self._arrived.discard(number)
+        return True
 
 
 class _StepEnds(Callback):
@@ -95,7 +100,7 @@ class _StepEnds(Callback):
     def __init__(self, signals: HeldSignals) -> None:
         self._signals = signals
         self._is_accumulating = False
-        self._shared_batches = 0  # of this validation, that every rank is certain still to run
+        self._all_validate = False
 
     def on_train_batch_start(self, *_: Any, **__: Any) -> None:
         self._signals.hold()
@@ -107,25 +112,23 @@ class _StepEnds(Callback):
             self._signals.deliver()
 
     def on_validation_start(self, trainer: Any, *_: Any) -> None:
-        """A validation may outlast the notice, but the ranks need not have equally many batches."""
-        self._shared_batches = 0
-        # By the clock, the ranks may even validate after different steps.
-        if trainer.sanity_checking or self._is_accumulating or trainer._val_check_time_interval is not None:
-            return
-        loaders = trainer.fit_loop.epoch_loop.val_loop._combined_loader
-        is_counted = loaders is not None and all(
-            isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
-            for loader in loaders.flattened
+        """A validation may outlast the notice. The ranks deliver in it until the first runs out of batches."""
+        owners = [owner for owner in (trainer.lightning_module, trainer.datamodule) if owner is not None]
+        # A rank with no batch calls no hook. By the clock, the ranks may even validate after different steps.
+        may_be_apart = trainer._val_check_time_interval is not None or any(
+            owner.allow_zero_length_dataloader_with_multiple_devices for owner in owners
         )
-        total = sum(trainer.num_val_batches) if is_counted else 0
-        is_whole = total != float("inf") and not trainer.fit_loop.epoch_loop.val_loop.restarting
-        count = torch.tensor([int(total) if is_whole else 0], device=trainer.strategy.root_device)
-        self._shared_batches = int(trainer.strategy.reduce(count, reduce_op="min"))
+        self._all_validate = not (trainer.sanity_checking or self._is_accumulating or may_be_apart)
 
-    def on_validation_batch_end(self, *_: Any, **__: Any) -> None:
-        if self._shared_batches > 0:
-            self._shared_batches -= 1
-            self._signals.deliver()
+    def on_validation_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        if self._all_validate:
+            # After SIGTERM, Lightning stops a rank only if it has more batches, so the last one must wait.
+            is_last = trainer.fit_loop.epoch_loop.val_loop.batch_progress.is_last_batch
+            self._all_validate = self._signals.deliver(leaving=is_last)
+
+    def on_validation_epoch_end(self, *_: Any) -> None:
+        if self._all_validate:  # the loader ended before its length said
+            self._all_validate = self._signals.deliver(leaving=True)
 
     def on_train_end(self, *_: Any) -> None:
         self._signals.deliver()
