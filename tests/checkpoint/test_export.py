@@ -189,3 +189,10 @@ def test_an_adapter_under_fsdp2(tmp_path):
     model = adapted("lora")
     assert_as_save_pretrained(model, tmp_path)
     assert len(manifest_of(tmp_path / "saved")["tensors"]) == len(model.state_dict())
+
+
+def test_an_added_adapter_that_was_saved_as_a_plain_model_gets_a_warning(tmp_path, capsys):
+    """As in the first release. `from_pretrained` would give the adapted layers random weights."""
+    tightfit.save(tmp_path / "saved", {"model": peft.inject_adapter_in_model(ADAPTERS["lora"](), llama())})
+    export(tmp_path)
+    assert "PEFT will not load this export" in capsys.readouterr().err

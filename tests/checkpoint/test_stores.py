@@ -94,3 +94,7 @@ def test_only_an_empty_folder_is_removed(url_in):
     Store().pipe_file(f"{url}/notes", b"theirs")
     history.remove(url)
     assert Store().cat_file(f"{url}/notes") == b"theirs"
+
+
+def test_a_disk_behind_a_url_commits_by_renaming_whatever_its_name(tmp_path):
+    assert remote.RemoteFolder(f"simplecache::file://{tmp_path}/run[1]").can_rename

@@ -26,6 +26,7 @@ _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _ADAPTER = "adapter_model.safetensors"
 _WEIGHTS = re.compile(r"model.*\.safetensors(\.index\.json)?")
+_PEFTS_NAME = re.compile(r"^base_model\.model\.|^prompt_encoder\.|\.base_layer\.")
 _FOLDER_NAME = re.compile(r"(?!\.\.?$)[^/\\\x00]+")
 
 
@@ -84,13 +85,13 @@ class Export:
         if others := [str(name) for name, value in weights.items() if not isinstance(value, TensorRef)]:
             warnings.warn(f"{first_few(others)} cannot be exported, not being tensors", stacklevel=3)
         keys = {name: value.key for name, value in weights.items() if isinstance(value, TensorRef)}
+        if any(map(_PEFTS_NAME.search, keys)):
+            warnings.warn(
+                f"{key} looks like a PEFT model, but was saved without its adapters' configs, so PEFT "
+                "will not load this export; load the checkpoint into the model and call save_pretrained",
+                stacklevel=3,
+            )
         if not facts:
-            if any(name.startswith(("base_model.model.", "prompt_encoder.")) for name in keys):
-                warnings.warn(
-                    f"{key} looks like a PEFT model, but was saved without its adapters' configs, so PEFT "
-                    "will not load this export; load the checkpoint into the model and call save_pretrained",
-                    stacklevel=3,
-                )
             return _Output(self._pieces(self._infos(keys)), keys, {})
         # transformers wants the weights that it ties left out. Any other loader wants every name.
         tied, ignored = set(facts["tied"]), set(facts.get("ignored", ()))

@@ -12,7 +12,7 @@ from tightfit.checkpoint.local import ReadInto, Write
 _UPLOAD_PART_BYTES = 8 << 20
 _MOST_UPLOAD_PARTS = 9000  # S3 takes 10,000
 _PAUSES_SECONDS = (0, 0.1, 0.5, 2, 5, 10)  # before each look for a file that has been committed
-_LITERAL_MOVES = {"sftp", "ssh", "ftp", "smb", "webhdfs", "hdfs", "dbfs"}
+_LITERAL_MOVES = {"file", "sftp", "ssh", "ftp", "smb", "webhdfs", "hdfs", "dbfs"}
 
 
 class RemoteFolder:
