@@ -39,6 +39,18 @@ def test_in_an_optimizers_step_the_old_checkpoint_stays(tmp_path, wrap):
     assert tightfit.load(tmp_path) == {"step": 0}
 
 
+def test_a_save_after_ctrl_c_in_a_step_is_written_with_a_warning(tmp_path):
+    model = Tied()
+    optimizer = torch.optim.AdamW(model.parameters())
+    optimizer.register_step_post_hook(send)
+    with handled_by(signal.default_int_handler), pytest.warns(UserWarning, match="ended an optimizer's step"):
+        try:
+            train(model, optimizer, [0])
+        except KeyboardInterrupt:
+            tightfit.save(tmp_path, {"step": 1})
+    assert tightfit.load(tmp_path) == {"step": 1}
+
+
 def test_in_another_save(tmp_path):
     refused = pytest.raises(CheckpointError, match=r"interrupted tightfit\.checkpoint")
     with handled_by(lambda *_: tightfit.save(tmp_path, {})), refused:

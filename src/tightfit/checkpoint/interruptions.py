@@ -8,6 +8,7 @@ import inspect
 import signal
 import sys
 import traceback
+import warnings
 from functools import partial
 from types import FrameType
 
@@ -61,3 +62,17 @@ def refuse_mid_step() -> bool:
                 f"so the state may be half changed: {REMEDY}"
             )
     return True
+
+
+def warn_of_a_broken_step() -> None:
+    """Ctrl-C, or a handler that exits, ends a step for good. A save on the way out is the last chance."""
+    error = sys.exception()
+    if isinstance(error, KeyboardInterrupt | SystemExit) and any(
+        isinstance(frame.f_locals.get("self"), Optimizer)
+        for frame, _ in traceback.walk_tb(error.__traceback__)
+    ):
+        warnings.warn(
+            f"save was called after a {type(error).__name__} that ended an optimizer's step, so only some of "
+            "the weights may have that step's update; to avoid this, have a signal handler set a flag",
+            stacklevel=3,
+        )

@@ -38,6 +38,7 @@ def save(
     interrupted a step cannot save: have it set a flag instead.
     """
     in_handler = interruptions.refuse_mid_step()
+    interruptions.warn_of_a_broken_step()
     with pending.turn():
         team = everyone()
         job = _Save(team, ByRank() if policy is None else policy, in_handler)
