@@ -122,9 +122,9 @@ def _object_to_starting_afresh(
 ) -> None:
     if finished := sorted(e.folder.name for e in stock if STATE in e.sizes and _INCOMPLETE not in e.sizes):
         raise CheckpointError(
-            f"{parent} has nothing to resume from, but is not empty: transformers.Trainer saved "
+            f"{parent} has nothing to resume from, but is not empty: a Hugging Face Trainer saved "
             f"{first_few(finished)} without {OPTIMIZER} or {SCHEDULER}, as it does with save_only_model, "
-            "FSDP or DeepSpeed; to start afresh, use another folder"
+            "FSDP or DeepSpeed, or in a save that failed; to start afresh, move those or use another folder"
         )
     others = [name for name in names if _OTHER_FORMATS.fullmatch(name)]
     others += [e.folder.name for e in entries if any(map(_OTHER_FORMATS.fullmatch, e.sizes))]

@@ -112,7 +112,7 @@ class _StepEnds(Callback):
             self._signals.deliver()
 
     def on_validation_start(self, trainer: Any, *_: Any) -> None:
-        """A validation may outlast the notice. The ranks deliver in it until the first runs out of batches."""
+        """A validation may outlast the notice, so the ranks deliver until one runs out of batches."""
         owners = [owner for owner in (trainer.lightning_module, trainer.datamodule) if owner is not None]
         # A rank with no batch calls no hook. By the clock, the ranks may even validate after different steps.
         may_be_apart = trainer._val_check_time_interval is not None or any(
