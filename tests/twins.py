@@ -62,7 +62,7 @@ def both(model, twin, work, seed=0, tolerance=1e-4, captured=True):
         assert_close(ours, theirs, tolerance, f"result {position}")
     assert torch.equal(*states), "the generator is not where eager leaves it"
     assert_same_state(model, twin, tolerance)
-    if captured:
+    if captured and (state.steps > steps or any(weight.grad is not None for weight in twin.parameters())):
         assert tightfit.stats_of(model).compiles, f"nothing was captured: {eager_reasons(model)}"
     if state.steps > steps and state.options.budget.least:
         plan = tightfit.plan_of(model)

@@ -50,7 +50,7 @@ def uncaptured(depth):
 def test_no_more_is_pinned_and_the_rest_stays_or_is_recomputed(make, options, most_pinned):
     model, twin = twins(make(depth=24).cuda(), compile=False, host_budget="5.5MiB", **options)
     for step in range(5):
-        both(model, twin, train)
+        both(model, twin, train, captured=make is not uncaptured)
         assert step or 2 * MiB <= offloaded_bytes(model) <= 5.5 * MiB
     assert 2 * MiB <= most_pinned() <= 5.5 * MiB
     assert ("CUDA graph" in actions(model)) == ("cuda_graphs" in options)

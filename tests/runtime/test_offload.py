@@ -152,13 +152,13 @@ def test_what_uncaptured_code_saves_is_offloaded(make, tmp_path):
 
     model, twin = twins(make(), "min", offload=tmp_path)
     for _ in range(2):
-        both(model, twin, train, tolerance=1e-6)
+        both(model, twin, train, tolerance=1e-6, captured=False)
         assert offloaded_bytes(model) >= 4 * rows(512).nbytes
-    both(model, twin, twice)
+    both(model, twin, twice, captured=False)
     assert tier_of(model).used_bytes == 0
     rebudget(model, "1GiB")
     for _ in range(2):
-        both(model, twin, train, tolerance=1e-6)
+        both(model, twin, train, tolerance=1e-6, captured=False)
     assert offloaded_bytes(model) == 0
 
 

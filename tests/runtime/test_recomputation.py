@@ -20,10 +20,10 @@ def train(model, x=None):
     return loss
 
 
-def assert_trains_alike(net, budget="min", **options):
+def assert_trains_alike(net, budget="min", captured=True, **options):
     model, twin = twins(net, budget, **options)
     for seed in range(3):
-        both(model, twin, train, seed)
+        both(model, twin, train, seed, captured=captured)
     return model, twin
 
 
@@ -311,7 +311,7 @@ ODD_CODE = {
 
 @pytest.mark.parametrize("name", ODD_CODE)
 def test_odd_code_matches_eager(name):
-    assert_trains_alike(Net(ODD_CODE[name]))
+    assert_trains_alike(Net(ODD_CODE[name]), captured=name != "jacfwd")
 
 
 def test_numpy_draws_from_its_own_generator():

@@ -137,10 +137,8 @@ def _verdict(sample: Sample, layout: Callable[[Tensor], Tensor], compile: bool) 
         assert (ours is None) == (theirs is None), f"item {position} is None on one side only"
         if theirs is not None:
             ours, theirs = ours.detach().to_dense(), theirs.detach().to_dense()
-            finite = (
-                theirs[theirs.isfinite()].abs().float() if theirs.dtype is not torch.bool else theirs.float()
-            )
-            scale = max(1, finite.max().item()) if finite.numel() else 1
+            sizes = theirs.to(torch.complex128).abs().nan_to_num(0, 0)
+            scale = max(1, sizes.max().item()) if sizes.numel() else 1
             exact = not (theirs.is_floating_point() or theirs.is_complex())
             tolerance = 0 if exact else max(1e-4, 4 * torch.finfo(theirs.dtype).eps)
             limits = {"rtol": tolerance, "atol": tolerance * scale / 10}

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor, fx
 
 from tightfit import _torch
-from tightfit.capture import python_state, variables
+from tightfit._torch.symbols import hint
+from tightfit.capture import layouts, python_state, variables
 from tightfit.capture.marks import mark
 from tightfit.capture.modes import Mode, changing_modes
 from tightfit.capture.ops import Graph, Op, Scalar, Spec, call, expression_of, substituted, without_dead
@@ -92,28 +93,40 @@ def read(module: fx.GraphModule, examples: Sequence[Any]) -> Graph:
 class _Watcher(_torch.TorchDispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, op: Op) -> None:
+    def __init__(self, op: Op, corrections: list[tuple[Tensor, layouts.Order]]) -> None:
         super().__init__()
-        self.op, self.calls = op, 0
+        self.op, self.calls, self.corrections = op, 0, corrections
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         op, kwargs = self.op, kwargs or {}
         written = _torch.written_by(func, args, kwargs)
         op.writes |= _storages(written)
         op.heavy += bool(_HEAVY.search(_torch.operator_name(func)))
-        draws = torch.Tag.nondeterministic_seeded in getattr(func, "tags", ())
-        op.random |= draws
-        # The pure forms of such operators fill in another order. Dropout's has a form of ours.
-        is_dropouts = func is torch.ops.aten.bernoulli_.float and op.name != "bernoulli_"
-        if draws and not is_dropouts and not all(Spec.of(tensor).is_row_major for tensor in written):
-            op.foreign = "it draws into a tensor that is not contiguous"
+        op.random |= torch.Tag.nondeterministic_seeded in getattr(func, "tags", ())
+        op.foreign = op.foreign or _why_only_in_place(op, func, args, written)
         if getattr(func, "namespace", None) != "prim" and func is not torch.ops.aten.detach.default:
             alone = (
                 torch.Tag.pointwise in getattr(func, "tags", ()) or func is torch.ops.aten._to_copy.default
             )
             op.elementwise = alone and (op.elementwise or not self.calls)
             self.calls += 1
-        return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        if not op.heavy:  # their rules are well kept, and their miniatures would not run
+            self.corrections += layouts.corrections(func, args, kwargs, result)
+        return result
+
+
+def _why_only_in_place(op: Op, func: Any, args: Any, written: list[Tensor]) -> str | None:
+    """A segment runs an operator's pure form, which for these gives other values."""
+    tags = getattr(func, "tags", ())
+    is_dropouts = func is torch.ops.aten.bernoulli_.float and op.name != "bernoulli_"  # it has a form of ours
+    for target in filter(_torch.has_plain_storage, written):
+        if torch.Tag.nondeterministic_seeded in tags and not (is_dropouts or Spec.of(target).is_row_major):
+            return "it draws into a tensor that is not contiguous"
+        shared = (t for t in _torch.tensor_leaves(args[1:]) if _storages(t) == _storages(target))
+        if torch.Tag.pointwise in tags and any(hint(t.numel()) < hint(target.numel()) for t in shared):
+            return "it overwrites an operand that it is still reading"
+    return None
 
 
 class _Computed(torch.autograd.Function):
@@ -155,6 +168,8 @@ class _Reader:
         self.symbols: dict[Any, int] = {}
         self.hints: dict[Any, int] = {}
         self.floats: dict[Any, int] = {}
+        self.corrections: list[tuple[Tensor, layouts.Order]] = []  # that are yet to be made
+        self.superseded: list[Tensor] = []  # kept like `values`
         self.positions: dict[fx.Node, int] = {}
 
     def run(self, examples: dict[fx.Node, Any]) -> Graph:
@@ -288,7 +303,7 @@ class _Reader:
             # Many of them cannot run under a dispatch mode. Dynamo has checked that they change no input.
             value, op.heavy, op.random = call(node.target, args, kwargs), 2, True
         else:
-            with _Watcher(op):
+            with _Watcher(op, self.corrections):
                 value = call(node.target, args, kwargs)
         hooked = _hooks_on((args, kwargs)) != hooks
         op.asserts |= hooked
@@ -301,6 +316,31 @@ class _Reader:
             op.foreign = "autograd must see a tensor's hook itself"
         if not isinstance(node.target, _torch.HigherOrderOperator):
             op.foreign = op.foreign or _why_backward_must_wait(value, (args, kwargs))
+        if name.startswith("as_strided") and self.reads_by_address(args, kwargs):
+            op.foreign = "it reads a storage by absolute positions"
+        if isinstance(value, Tensor) and self.corrections and op.foreign is None:
+            self.correct_layout(node, op, value)
+
+    def reads_by_address(self, args: Sequence[Any], kwargs: Any) -> bool:
+        """A segment may be given a copy of a tensor, which begins elsewhere and has no neighbours."""
+        has_offset = kwargs.get("storage_offset") is not None or len(args) > 3
+        return has_offset or any(_storages(args[0]) & given.storages for given in self.inputs)
+
+    def correct_layout(self, node: fx.Node, op: Op, value: Tensor) -> None:
+        for index, (tensor, order) in enumerate(self.corrections):
+            if _storages(tensor) == _storages(value) and Spec.of(tensor).stride == Spec.of(value).stride:
+                del self.corrections[index]
+                self.superseded.append(value)
+                copy = Op(
+                    layouts.in_order,
+                    op.mode,
+                    (self.latest[id(value)], order),
+                    module=op.module,
+                    where=op.where,
+                )
+                self.describe(copy, node, layouts.in_order(value, order))
+                self.ops.append(copy)
+                return
 
     def versions_beside(self, arguments: Any) -> dict[int, int]:
         """For the storage of each argument, the version of the tensor that it was made for."""

@@ -1,0 +1,90 @@
+"""Small forms of what the generator and torch's samples have found."""
+
+import models
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+from twins import both, twins
+
+import tightfit
+
+
+def marks_an_unread_input(net, x):
+    return net.through(x) + 0 * tightfit.checkpoint_here(net.scale).sum()
+
+
+def writes_through_data_after_reading(net, x):
+    y = net.through(x) * net.scale
+    net.scale.data.lerp_(y.detach().mean((0, 1)), 0.1)
+    return y
+
+
+def reentrant_without_a_gradient(net, x):
+    return net.through(checkpoint(net.layers[0], x, use_reentrant=True), 1)
+
+
+def draws_into_a_slice(net, x):
+    h = net.through(x) * 2
+    h[:, 0].normal_()
+    return h * x
+
+
+def adds_its_own_first_row(net, x):
+    h = net.through(x) * 2
+    h += h[:, :1].detach()
+    return h.sin()
+
+
+def transposed_batch_norm(net, x):
+    return net.through(functional.dropout(net.norm(net.through(x, 0, 2).mT).mT), 2)
+
+
+def log_sigmoid_channels_last(net, x):
+    h = net.through(x).unflatten(2, (4, 4)).permute(0, 3, 1, 2)
+    return functional.dropout(functional.logsigmoid(h)).permute(0, 2, 3, 1).flatten(2)
+
+
+def reads_by_address(net, x):
+    return net.through(x[1:].as_strided((8, 16), (16, 1), 3))
+
+
+FORWARDS = [
+    marks_an_unread_input,
+    writes_through_data_after_reading,
+    reentrant_without_a_gradient,
+    draws_into_a_slice,
+    adds_its_own_first_row,
+    transposed_batch_norm,
+    log_sigmoid_channels_last,
+    reads_by_address,
+]
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+@pytest.mark.parametrize("forward", FORWARDS)
+def test_it_matches_eager(forward):
+    def step(model):
+        model.zero_grad()
+        result = model(models.random(5, length, 16)[1:])
+        result.square().mean().backward()
+        return result
+
+    model, twin = twins(models.Net(forward, scale=torch.ones(16), norm=nn.BatchNorm1d(16)), "min")
+    for length in (10, 13):  # noqa: B007
+        both(model, twin, step)
+
+
+def test_a_counter_that_another_forward_advances_before_backward():
+    def forward(net, x):
+        net.count.add_(1)
+        return net.through(net.through(x, 0, 2) / net.count.sqrt(), 2)
+
+    def work(model):
+        loss = model(models.rows()).sum()
+        with torch.no_grad():
+            model(models.rows())
+        loss.backward()
+
+    both(*twins(models.Net(forward, count=torch.zeros((), dtype=torch.long)), "min"), work)
