@@ -187,9 +187,10 @@ WRITES = listed("""
     $d {{+=|-=|*=}} @other{{|.detach()|.sigmoid()}}
     $d = $s.clone();
     $d[{{:, 0|..., :2|mask|:, ids[0, :1] % T}}] = {{0.0|scale|$r.mean()}}
-    $d = torch.{{zeros|empty}}_like($s);
-    $d[..., :4] = $r[..., -4:];
-    $d[..., 4:].copy_($s[..., 4:].tanh())
+    t = torch.{{zeros|empty}}_like($s);
+    t[..., :4] = $r[..., -4:];
+    t[..., 4:].copy_($s[..., 4:].tanh());
+    $d = t
     $d.masked_fill_(mask[..., None], 0.5)
     $d = $s + 1;
     $d.{{transpose_(0, 1)|unsqueeze_(0)|swapaxes_(1, 2)}};
