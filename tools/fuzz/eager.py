@@ -13,8 +13,8 @@ _LARGEST = 1e6
 def eager_log(source: str) -> Log:
     """The steps run once for each budget, and training goes on from one round to the next."""
     module = load(source)
-    loop = module.build()
     with warnings.catch_warnings(action="ignore"):
+        loop = module.build()
         for _ in module.BUDGETS:
             for step in module.STEPS:
                 step(loop, loop.model)
