@@ -11,7 +11,7 @@ import pytest
 import torch
 from fuzz.check import Outcome, check
 from fuzz.compare import first_difference
-from fuzz.generate import generate
+from fuzz.generate import generate, generate_apart
 from fuzz.program import Program
 from fuzz.shrink import shrink
 from fuzz.templates import expand, listed
@@ -19,7 +19,7 @@ from fuzz.workers import outcomes
 
 from tightfit.runtime import node
 
-SEEDS = [1, 2, 4, 5, 6]
+SEEDS = [201, 216, 227, 233, 245, 248, 250, 299, 304, 316, 326, 335]
 SMALL = Program(
     width=16,
     dtype="float32",
@@ -41,7 +41,7 @@ SMALL = Program(
 def test_a_generated_program_matches_eager(seed):
     outcome = check(generate(seed).source())
     assert outcome.failure is None, outcome.details
-    assert "captured" in outcome.facts
+    assert {"captured", "recomputed", "plans differed between budgets"} <= outcome.facts
 
 
 def test_a_gradient_that_is_off_by_a_thousandth_is_caught(monkeypatch):
@@ -71,6 +71,17 @@ def test_a_seed_always_gives_the_same_source():
     first = generate(7).source()
     torch.rand(1), random.random(), np.random.rand()
     assert generate(7).source() == first != generate(8).source()
+
+
+def test_a_program_that_kills_eager_is_drawn_again(monkeypatch, tmp_path):
+    def accepts(source):
+        if not (tmp_path / "died").exists():
+            (tmp_path / "died").touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return True
+
+    monkeypatch.setattr("fuzz.generate.accepts", accepts)
+    assert generate_apart(7) != generate_apart(7) == generate(7)
 
 
 def test_templates_continue_over_lines_and_nest():

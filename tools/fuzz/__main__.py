@@ -3,6 +3,7 @@
 import argparse
 import gc
 import logging
+import os
 import sys
 from dataclasses import replace
 
@@ -11,7 +12,7 @@ import torch
 import fuzz
 from fuzz.check import Outcome, check
 from fuzz.eager import accepts
-from fuzz.generate import generate
+from fuzz.generate import generate, generate_apart
 from fuzz.program import Program
 from fuzz.shrink import shrink
 from fuzz.tally import tally
@@ -52,7 +53,7 @@ def warm_up() -> None:
 
 def _run(arguments: argparse.Namespace) -> int:
     def work(seed: int) -> Outcome:
-        return check(generate(seed).source(), arguments.compile)
+        return check(generate_apart(seed).source(), arguments.compile)
 
     found = {}
     for seed, outcome in outcomes(work, arguments.seeds, arguments.jobs, arguments.timeout):
@@ -72,7 +73,7 @@ def _shrink(arguments: argparse.Namespace) -> int:
     def outcome_of(program: Program) -> Outcome:
         return next(outcomes(work, [program], 1, arguments.timeout))[1]
 
-    program = generate(arguments.shrink)
+    program = generate_apart(arguments.shrink)
     failure = outcome_of(program).failure
     if failure is None:
         print(f"seed {arguments.shrink} does not fail", file=sys.stderr)
@@ -86,8 +87,11 @@ def _shrink(arguments: argparse.Namespace) -> int:
 
 def main() -> int:
     arguments = _arguments()
+    # With a GPU in sight autograd starts threads, and then refuses to work in a forked process.
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # a pool would outlive a worker that is killed
     if arguments.show is not None:
-        print(generate(arguments.show).script(["min"], arguments.compile))
+        print(generate_apart(arguments.show).script(["min"], arguments.compile))
         return 0
     warm_up()
     return _run(arguments) if arguments.shrink is None else _shrink(arguments)

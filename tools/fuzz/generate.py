@@ -1,6 +1,10 @@
 """Draws a program from a seed. Whatever eager PyTorch rejects is drawn again."""
 
+import contextlib
+import faulthandler
+import multiprocessing
 import random
+from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from dataclasses import replace
 
 from fuzz import statements, steps
@@ -12,7 +16,19 @@ _TRIES = 8
 _TRIAL_STEP = steps.PLAIN.replace("$one", "loop(batch(2, 4, 0.5, 2))")
 
 
-def generate(seed: int) -> Program:
+def generate_apart(seed: int) -> Program:
+    """In another process, since eager PyTorch rejects a few programs with a segfault."""
+    context = multiprocessing.get_context("fork")
+    for attempt in range(_TRIES):
+        with (
+            contextlib.suppress(BrokenProcessPool),
+            ProcessPoolExecutor(1, context, faulthandler.disable) as pool,
+        ):
+            return pool.submit(generate, f"{seed}, {attempt}" if attempt else seed).result()
+    raise RuntimeError(f"eager PyTorch died on {_TRIES} programs in a row for seed {seed}")
+
+
+def generate(seed: int | str) -> Program:
     rng = random.Random(seed)
     while True:
         program = _with_statements(_outline(rng), rng)
