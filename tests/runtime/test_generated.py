@@ -88,3 +88,36 @@ def test_a_counter_that_another_forward_advances_before_backward():
         loss.backward()
 
     both(*twins(models.Net(forward, count=torch.zeros((), dtype=torch.long)), "min"), work)
+
+
+def test_a_gradient_penalty_on_an_output_that_the_caller_drops():
+    def forward(net, x):
+        h = x * net.weight
+        return h, h.square().mean()
+
+    def work(model):
+        h, loss = model(models.rows())
+        loss = loss + h.sum()
+        del h
+        (slope,) = torch.autograd.grad(loss, model.weight, create_graph=True)
+        (loss + slope.square().mean()).backward()
+
+    model, twin = twins(models.Net(forward, depth=0, weight=nn.Parameter(models.random(16))), "min")
+    for _ in range(3):
+        both(model, twin, work)
+
+
+def test_a_refusal_inside_a_transform_leaves_later_steps_alone():
+    refused = tightfit.fit(lambda x: torch.func.grad(lambda t: t.sin().cos().sum())(x) * x, 70_000)
+    with pytest.raises(tightfit.BudgetError):
+        refused(torch.ones(128, 64, requires_grad=True))
+    both(*twins(models.plain_net(), "min"), lambda each: each(models.rows()).sum().backward())
+
+
+def test_a_lazy_module_after_uncaptured_code():
+    def forward(net, x):
+        return net.lazy(torch.compiler.disable(torch.sin)(x)).sum()
+
+    model, x = tightfit.fit(models.Net(forward, depth=0, lazy=nn.LazyLinear(8)), "min"), models.rows()
+    model(x).backward()
+    torch.testing.assert_close(model.lazy.weight.grad, x.sin().sum(0).expand(8, 16))

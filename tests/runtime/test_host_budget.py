@@ -118,10 +118,10 @@ def test_state_that_comes_later_takes_the_pools_place(most_pinned):
 @pytest.mark.simulator
 def test_fitted_models_share_it_and_release_gives_it_back(most_pinned):
     before = cudasim.pinned_bytes()
-    pair = [tightfit.fit(plain_net(depth=24).cuda(), "min", compile=False, host_budget="8MiB") for _ in "ab"]
+    pair = [tightfit.fit(plain_net(depth=24).cuda(), "min", compile=False, host_budget="4MiB") for _ in "ab"]
     for model in pair:
         train(model)
-    assert 4 * MiB < most_pinned() <= 8 * MiB
+    assert 2 * MiB < most_pinned() <= 4 * MiB
     for model in pair:
         tightfit.release(model)
     assert cudasim.pinned_bytes() - before < MiB
@@ -131,7 +131,7 @@ def test_fitted_models_share_it_and_release_gives_it_back(most_pinned):
 def test_a_refusal_says_when_more_host_memory_would_help():
     model, x = plain_net(depth=64).cuda(), rows(ROWS).cuda()
     floor = tightfit.plan_for(tightfit.fit(model, "min", compile=False), x).floor
-    with pytest.raises(tightfit.BudgetError, match=r"raise host_budget, which leaves 1\.0 MiB"):
+    with pytest.raises(tightfit.BudgetError, match=r"raise host_budget, which leaves 1020\.0 KiB"):
         tightfit.fit(model, floor, compile=False, host_budget="1MiB")(x).sum().backward()
 
 

@@ -94,6 +94,8 @@ def _module_samples(info: Any) -> Iterator[Sample]:
         for each in info.module_inputs_func(info, "cpu", torch.float32, True, training):
             if each.forward_input is not None:
                 module = info.module_cls(*each.constructor_input.args, **each.constructor_input.kwargs)
+                if isinstance(module, nn.modules.lazy.LazyModuleMixin):  # as docs/limits.md advises
+                    module(*each.forward_input.args, **each.forward_input.kwargs)
                 yield Sample(module.train(training), each.forward_input.args, each.forward_input.kwargs)
 
 

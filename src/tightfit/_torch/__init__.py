@@ -305,6 +305,19 @@ def functionalised(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @contextlib.contextmanager
+def keeping_saving_hooks_allowed() -> Iterator[None]:
+    """A captured `torch.func` transform forbids them in one node and allows them in another, which an
+    error between the two never reaches.
+    """
+    allowed = torch._C._autograd._saved_tensors_hooks_is_enabled()
+    try:
+        yield
+    finally:
+        if allowed:
+            torch._C._autograd._saved_tensors_hooks_enable()
+
+
+@contextlib.contextmanager
 def untouched_by_caller() -> Iterator[None]:
     """Lets us trace in the middle of the caller's step, whatever modes and hooks it has set."""
     hooks = []

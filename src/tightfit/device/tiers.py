@@ -156,6 +156,7 @@ class PinnedTier(Tier):
 
 
 _pinning: "weakref.WeakSet[PinnedTier]" = weakref.WeakSet()
+_link_rates: dict[torch.device, float] = {}
 
 
 def pinned_pool_bytes() -> int:
@@ -248,5 +249,7 @@ def tier_for(offload: Path | bool | None, device: torch.device, host_bytes: int)
         return FileTier(offload, device, host_bytes)
     if offload is False or backend_of(device).shares_host_memory or host_bytes < GRAIN_BYTES:
         return None
-    say("measuring the link to host memory")
-    return PinnedTier(device, link_rate(backend_of(device), min(_LINK_SAMPLE_BYTES, host_bytes)))
+    if device not in _link_rates:  # once, since another model's pool may have taken the host's share by then
+        say("measuring the link to host memory")
+        _link_rates[device] = link_rate(backend_of(device), min(_LINK_SAMPLE_BYTES, host_bytes))
+    return PinnedTier(device, _link_rates[device])

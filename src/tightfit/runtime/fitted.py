@@ -256,7 +256,7 @@ class Fitted:
         scope = Scope(self, device, tensors, written)
         token, built = _scope.set(scope), self._built()
         try:
-            with Tracker(scope):
+            with _torch.keeping_saving_hooks_allowed(), Tracker(scope):
                 result = self._captured(dynamo, work, tensors)
             if self._built() != built:
                 # Tracing leaves cycles that hold this step's frames, and so its tensors. After a failed

@@ -9,13 +9,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from tightfit import _torch
 from tightfit.zero.footprint import Footprint
 from tightfit.zero.kinds import Kind, StateForecast, classify
-from tightfit.zero.optimizer import ShardedOptimizer
+from tightfit.zero.optimizer import ShardedOptimizer, made_by_shard
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ class _Counter:
     def add(self, tensors: Iterable[Any]) -> int:
         total = 0
         for tensor in tensors:
-            if isinstance(tensor, Tensor) and tensor.device == self._device:
+            if isinstance(tensor, Tensor) and not is_lazy(tensor) and tensor.device == self._device:
                 if not _torch.has_plain_storage(tensor):
                     total += self.add(_torch.plain_parts(tensor))
                 elif (address := _torch.address(tensor)) not in self._seen:
@@ -82,7 +83,11 @@ def census(
     weight_bytes = counter.add(weights)
     state = foreseen = 0
     sharded = []
-    optimizers = [each for each in _distinct([*named, *_optimizers()]) if not ids.isdisjoint(_ids_in(each))]
+    optimizers = [
+        each
+        for each in _distinct([*named, *_optimizers(), *made_by_shard])
+        if not ids.isdisjoint(_ids_in(each))
+    ]
     claimed = {key for each in optimizers if each.state for key in _ids_in(each)}
     named_states = {id(each.state) for each in named}
     rivalry = sum(not each.state for each in optimizers) > 1

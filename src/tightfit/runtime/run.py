@@ -260,6 +260,9 @@ class Run:
             group = wanted[bound.family_last_reader[owner]]
             if owner >= bound.roots and group.span and bound.producer[owner] >= group.start:
                 self._drop_family(owner)
+                # After `create_graph` they still hold what they saved, and so would not be replayed.
+                for call in filter(None, (ref() for ref in self._calls[group.start : group.stop])):
+                    call.saved = None
 
     def _relies_on(self, owner: int) -> bool:
         bound, index = self.bound, self.bound.producer[owner]

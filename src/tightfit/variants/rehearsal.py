@@ -29,7 +29,7 @@ class _Recorder(_torch.TorchDispatchMode):
         self.made_bytes.append(sum(self.live.values()) + scratch_bytes)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.ops.aten._local_scalar_dense.default:
+        if func in (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.item.default):
             return 0  # a number from the host, on its way to a Triton kernel
         result = func(*args, **(kwargs or {}))
         read, made = _torch.tensor_leaves(args), _torch.tensor_leaves(result)

@@ -1,5 +1,6 @@
 """`shard`, and the optimizer that it returns."""
 
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from numbers import Real
@@ -28,6 +29,9 @@ from tightfit.zero.rehearsal import rehearse
 from tightfit.zero.roster import Roster, device_of
 from tightfit.zero.share import Share, StateRecord, require_elementwise
 from tightfit.zero.update import Updater
+
+# So that `fit` foresees the state of one that is made between its steps.
+made_by_shard: "weakref.WeakSet[ShardedOptimizer]" = weakref.WeakSet()
 
 
 def shard(
@@ -59,7 +63,7 @@ def shard(
         state_device: "cpu" keeps the state and master weights in pinned host memory.
     """
     check_torch("shard", "zero/internals.py")
-    return ShardedOptimizer(
+    sharded = ShardedOptimizer(
         optimizer,
         model,
         group=group,
@@ -70,6 +74,8 @@ def shard(
         max_grad_norm=max_grad_norm,
         state_device=state_device,
     )
+    made_by_shard.add(sharded)
+    return sharded
 
 
 class ShardedOptimizer(Optimizer):
