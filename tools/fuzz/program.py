@@ -14,6 +14,7 @@ _FOLDER = Path(__file__).parent
 _NAMES = (f"fuzzed_{number}" for number in itertools.count())
 
 _SOURCE = """\
+import dataclasses
 import math
 import tempfile
 {prelude}
@@ -22,6 +23,7 @@ from torch.autograd import Function
 from torch.utils.checkpoint import checkpoint
 
 import tightfit
+from tightfit.runtime.room import Budget
 
 D, V, DTYPE = {width}, 200, torch.{dtype}
 BUDGETS = {budgets}
@@ -76,10 +78,13 @@ if __name__ == "__main__":
     logs = []
     for fitted in (False, True):
         loop = build()
-        for budget in {budgets}:
-            with tempfile.TemporaryDirectory() as folder:
-                if fitted:
-                    loop.forward = tightfit.fit(loop.forward, budget, compile={compile}, **options(folder))
+        with tempfile.TemporaryDirectory() as folder:
+            if fitted:
+                loop.forward = tightfit.fit(loop.forward, "min", compile={compile}, **options(folder))
+            for budget in {budgets}:
+                if fitted:  # not another `fit`, which would forget the steps so far
+                    state = tightfit.api._state(loop.forward, "rebudget")
+                    state.options = dataclasses.replace(state.options, budget=Budget.parse(budget))
                 for step in STEPS:
                     step(loop, loop.model)
                     loop.observe()
