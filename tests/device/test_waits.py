@@ -8,6 +8,7 @@ import torch
 
 from tightfit.device import tiers
 from tightfit.device.backends import backend_of
+from tightfit.device.fingerprints import Flags
 from tightfit.device.graphs import Recorder
 from tightfit.device.link import link_rate
 from tightfit.device.staging import Staging
@@ -98,3 +99,10 @@ def test_a_rehearsal_follows_earlier_work_and_precedes_later_work():
     with Recorder(GPU).rehearsing():
         x.mul_(2)
     assert torch.equal(x, 2 * values(1000))
+
+
+def test_flags_are_read_only_once_they_have_arrived():
+    square = torch.ones(512, 512, device=GPU)
+    for _ in range(50):  # so that the copy is far behind the host
+        square.expand(8, -1, -1).bmm(square.expand(8, -1, -1))
+    assert Flags(values(64) % 2 == 0).read(wait=True) == [True, False] * 32

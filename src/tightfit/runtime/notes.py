@@ -71,7 +71,8 @@ class Notes:
         sources = [tensor for tensor in read if tensor.requires_grad]
         if sources and made and torch.is_grad_enabled():
             self.eager_gradients = True
-            for tensor in (*read, *made):
+            only_views = not fresh and not any(tensor is source for tensor in made for source in read)
+            for tensor in () if only_views else (*read, *made):
                 if block := self.account.blocks.get(_torch.storage_id(tensor)):
                     block.maybe_saved = True
             for tensor in sources:
