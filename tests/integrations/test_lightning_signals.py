@@ -96,6 +96,7 @@ def test_slurms_requeue_saves_once_at_the_steps_end(uninterrupted, tmp_path, mom
 
 
 def stopped(folder, number):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
     with suppress(SystemExit), mock.patch("lightning.pytorch.trainer.call.signal"):  # which ignores Ctrl-C
         saving = {"callbacks": [OnExceptionCheckpoint(folder)], "enable_checkpointing": True}
         fit(folder, Signalled(number, {1: ("backward", 3)}), **saving)

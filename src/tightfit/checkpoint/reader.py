@@ -195,10 +195,10 @@ class Reader:
                 )
 
     def _scratch(self, device: torch.device) -> torch.Tensor:
-        buffers = vars(self._local)
-        if device.type not in buffers:
-            buffers[device.type] = staging_buffer(CHUNK_BYTES + 2 * BLOCK_BYTES, device)
-        return buffers[device.type]
+        buffers, kind = vars(self._local), device.type
+        if kind not in buffers:
+            buffers[kind] = staging_buffer(CHUNK_BYTES + 2 * BLOCK_BYTES, device)
+        return buffers[kind]
 
 
 def _byte_span(piece: Piece, box: Box) -> tuple[int, int]:

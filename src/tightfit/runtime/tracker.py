@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tightfit import _torch
-from tightfit.device.backends import main_device
+from tightfit.device.backends import is_host, main_device
 from tightfit.runtime import forecast
 from tightfit.runtime.notes import Scratch
 from tightfit.variants.scratch import backward_scratch_of, scratch_of
@@ -71,7 +71,7 @@ class Tracker(_torch.TorchDispatchMode):
         nbytes = forecast.result_bytes(func, args, kwargs) + forecast.sparse_scratch_bytes(func, read)
         if nbytes >= _LARGE_BYTES:
             device = kwargs.get("device") or main_device(tensor.device for tensor in read)
-            if device.type == scope.ledger.device.type:
+            if is_host(device) == is_host(scope.ledger.device):
                 scope.before_eager_operation(read, nbytes)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
