@@ -136,3 +136,56 @@ def test_a_floor_serves_when_the_caller_drops_an_output_and_its_view():
     fitted = tightfit.fit(forward, tightfit.plan_of(least).floor)
     fitted(x)[2].backward()
     assert tightfit.plan_of(fitted).peak <= tightfit.plan_of(least).floor
+
+
+def test_a_loss_that_is_never_read():
+    def forward(net, x):
+        return {"h": x.sin() * net.scale, "loss": functional.cross_entropy(net.layers[0](x), x.argmax(1))}
+
+    model, twin = twins(models.Net(forward, scale=nn.Parameter(torch.ones(16))), "min", outputs=["h"])
+    both(model, twin, lambda each: each(models.rows())["h"].sum().backward())
+
+
+class Blocks(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, passed, blocked):
+        return passed + blocked
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad, None
+
+
+def test_a_custom_backward_that_gives_an_input_no_gradient_keeps_its_edge():
+    fitted = tightfit.fit(lambda x, blocked: Blocks.apply(x, blocked), "min")
+    assert fitted(models.rows(), models.rows().requires_grad_()).requires_grad
+
+
+class Counts(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, passes):
+        ctx.passes = passes
+        return x * 0.5
+
+    @staticmethod
+    def backward(ctx, grad):
+        ctx.passes.add_(1)
+        return grad * 0.5, None
+
+
+def test_a_second_derivative_through_a_traced_function_is_eagers_or_refused():
+    def forward(x):
+        return Counts.apply(x.sin(), passes).sin()
+
+    def second_derivative(function):
+        x = models.rows().requires_grad_()
+        (slope,) = torch.autograd.grad(function(x).sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), x)[0]
+
+    passes = torch.zeros(())
+    try:
+        ours = second_derivative(tightfit.fit(forward, "min"))
+    except RuntimeError as error:
+        assert "fit: create_graph=True must run" in str(error)
+    else:  # where Dynamo does not trace it
+        torch.testing.assert_close(ours, second_derivative(forward))

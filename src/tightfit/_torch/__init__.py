@@ -250,6 +250,11 @@ def operator_name(operator: Any) -> str:
     return operator if isinstance(operator, str) else getattr(packet, "__name__", type(operator).__name__)
 
 
+def is_custom_function(operator: Any) -> bool:
+    """It stands for an `autograd.Function` that Dynamo has traced."""
+    return operator_name(operator) == "autograd_function_apply"
+
+
 def schema(operator: OpOverload) -> Any:
     return operator._schema
 

@@ -23,6 +23,15 @@ class Group:
     reduces: bool
 
 
+def _dtypes(param: Any, group: Any) -> tuple[torch.dtype, torch.dtype]:
+    """The type that a weight is gathered in, and the one that its gradient is summed in."""
+    own = param.sharded_param.dtype
+    policy = getattr(param, "mp_policy", None) or group.mp_policy
+    gathered = getattr(param, "param_dtype", policy.param_dtype) or own  # the first is set at the first step
+    since_2_15 = hasattr(policy, "param_dtype_override_fn")
+    return gathered, policy.reduce_dtype or (own if since_2_15 else gathered)
+
+
 def groups_in(modules: Sequence[torch.nn.Module]) -> list[Group]:
     fsdp = sys.modules.get("torch.distributed.fsdp")
     wrapped: list[Any] = [] if fsdp is None else [m for m in modules if isinstance(m, fsdp.FSDPModule)]
@@ -30,17 +39,17 @@ def groups_in(modules: Sequence[torch.nn.Module]) -> list[Group]:
     for state in dict.fromkeys(module._get_fsdp_state() for module in wrapped):
         several = hasattr(state, "_fsdp_param_groups")
         for group in state._fsdp_param_groups if several else filter(None, [state._fsdp_param_group]):
-            params, policy = group.fsdp_params, group.mp_policy
-            sizes = [(p.sharded_param, policy.param_dtype or p.sharded_param.dtype) for p in params]
-            trainable = [(weight.numel(), dtype) for weight, dtype in sizes if weight.requires_grad]
+            params = group.fsdp_params
+            sizes = [(p.sharded_param, *_dtypes(p, group)) for p in params]
+            trainable = [(weight.numel(), *dtypes) for weight, *dtypes in sizes if weight.requires_grad]
             found.append(
                 Group(
                     [p.sharded_param for p in params],
                     [p._unsharded_param for p in params if hasattr(p, "_unsharded_param")],
                     [buffer for p in params for buffer in p.all_gather_outputs],
-                    sum(weight.numel() * dtype.itemsize for weight, dtype in sizes),
-                    sum(count * dtype.itemsize for count, dtype in trainable),
-                    sum(count * (policy.reduce_dtype or dtype).itemsize for count, dtype in trainable),
+                    sum(weight.numel() * dtype.itemsize for weight, dtype, _ in sizes),
+                    sum(count * dtype.itemsize for count, dtype, _ in trainable),
+                    sum(count * dtype.itemsize for count, _, dtype in trainable),
                     group._reshard_after_forward and group.reshard_after_backward,
                     group.reduce_grads,
                 )

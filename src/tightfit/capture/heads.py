@@ -103,6 +103,8 @@ def chains(ops: Sequence[Op], outputs: Collection[Op]) -> Iterator[list[Op]]:
     losses = [op for op in ops if op.target is cross_entropy and op.differentiable]
     reads = [read for op in ops for read in op.reads] if losses else []
     for chain in filter(None, map(_chain, losses)):
+        if chain[-1] not in reads and chain[-1] not in outputs:
+            continue  # a loss that nothing reads has no result to tile
         if chain[0] in ops and all(reads.count(op) == 1 and op not in outputs for op in chain[:-1]):
             yield chain
 

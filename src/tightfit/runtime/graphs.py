@@ -1,6 +1,7 @@
 """Runs one captured graph: its programs through the scope, and the rest in eager PyTorch."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -15,7 +16,7 @@ from tightfit.capture.ops import Expr, Graph, Op, found_in, restrided
 from tightfit.capture.programs import Program, lay_out
 from tightfit.capture.read import Unreadable, drop_checkpoints, read, source_line
 from tightfit.runtime.bound import Bound, SiteUntraceable
-from tightfit.runtime.eager import filled, last_reads, run_eagerly
+from tightfit.runtime.eager import filled, guard_custom_functions, last_reads, run_eagerly
 from tightfit.runtime.options import Options
 from tightfit.runtime.probing import Prober
 from tightfit.runtime.scope import Scope, overlap
@@ -49,7 +50,7 @@ class CapturedGraph:
     def __call__(self, scope: Scope, args: Sequence[Any]) -> Any:
         graph = self._graph
         if graph is None:
-            return self._module(*args)
+            return self._as_it_is(*args)
         values: dict[Op, Any] = {**dict(zip(graph.inputs, args, strict=True)), **graph.constants}
         sizes = {symbol: args[position] for symbol, position in graph.symbols.items()}
         with _torch.without_dispatch_modes():
@@ -62,7 +63,7 @@ class CapturedGraph:
             scope.fitted.note_region(
                 _first_line(self._module), "a graph changes an input that overlaps another"
             )
-            return self._module(*args)
+            return self._as_it_is(*args)
         for step, dead in zip(layout.steps, layout.last_reads, strict=True):
             if isinstance(step, Program):
                 inputs = [_as_traced(op, values[op], sizes, layout) for op in step.inputs]
@@ -75,6 +76,11 @@ class CapturedGraph:
         if graph.last_mode != graph.first_mode:
             graph.last_mode.set()
         return filled(layout.graph.outputs, values, numbers)
+
+    @cached_property
+    def _as_it_is(self) -> fx.GraphModule:
+        guard_custom_functions(self._module)
+        return self._module
 
     def _bind(
         self, fitted: "Fitted", graph: Graph, kinds: tuple[masks.Kind, ...], sizes: dict[Expr, int]

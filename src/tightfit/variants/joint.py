@@ -140,6 +140,7 @@ class _Tracer:
         self.mode, self.sizes = symbolic_sizes(hints)
         self.symbols = [size.node.expr for size in self.sizes]
         self.outputs = tuple(index for index, spec in enumerate(segment.outputs) if spec.requires_grad)
+        self.has_custom_function = any(_torch.is_custom_function(each.target) for each in segment.code)
         self.boundary = 0
         self.reached: tuple[int, ...] = ()
         self.bumped: set[int] = set()
@@ -173,6 +174,9 @@ class _Tracer:
         gradients = {index: g for index, g in zip(wanted, found, strict=True) if g is not None}
         if any(gradient.layout is not torch.strided for gradient in gradients.values()):
             raise Untraceable("it has a sparse gradient")
+        if len(gradients) < len(wanted) and self.has_custom_function:
+            # Eager still runs the backward of what made that input, with its hooks.
+            raise Untraceable("a custom function's backward gives one of its inputs no gradient")
         self.reached = tuple(gradients)
         return [*outputs, *gradients.values()]
 
@@ -209,7 +213,7 @@ class _Tracer:
             # Nothing says that a second run of someone else's operator gives the same result.
             all(operator.namespace in _OWN_NAMESPACES for operator in operators),
             # Dynamo records a custom function's backward as it runs without a graph.
-            not any(_torch.operator_name(i.target) == "autograd_function_apply" for i in self.segment.code),
+            not self.has_custom_function,
             decompositions is not None and _is_delicate(nodes[: self.boundary]),
             any(map(_is_single_precision_product, nodes[self.boundary :])),
         )
