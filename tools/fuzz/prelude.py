@@ -34,7 +34,9 @@ def seed_all(seed: int) -> None:
 
 def loss_of(outputs: Iterable[Tensor]) -> Tensor:
     """Each element has a weight of its own, so that a gradient in the wrong place shows."""
-    return sum((t * torch.arange(t.numel()).cos().view(t.shape)).sum() / t.numel() ** 0.5 for t in outputs)
+    outputs = [t.to(torch.promote_types(t.dtype, torch.float32)) for t in outputs]
+    weights = (torch.arange(t.numel(), dtype=t.dtype).cos().view(t.shape) for t in outputs)
+    return sum((t * w).sum() / t.numel() ** 0.5 for t, w in zip(outputs, weights, strict=True))
 
 
 class Loop:
