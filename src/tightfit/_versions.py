@@ -52,7 +52,7 @@ def check_torch(function: str, sources: str) -> None:
 
 def torch_names(source: str) -> set[str]:
     """Those that it imports from torch, or reaches from `torch` by attributes."""
-    names = set()
+    names: set[str] = set()
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.ImportFrom):
             names.update(f"{node.module}.{alias.name}" for alias in node.names)

@@ -129,6 +129,7 @@ def test_export_gives_the_plain_model(strict):
     assert torch.equal(torch.export.export(model, (x,), strict=strict).module()(x), twin(x))
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no torch.jit.trace")
 def test_a_trace_gives_the_plain_model():
     (model, twin), x = twins(Stack(), "1KiB"), models.rows()
     assert torch.equal(torch.jit.trace(model, (x,))(x), twin(x))

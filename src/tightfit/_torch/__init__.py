@@ -314,7 +314,7 @@ def keeping_saving_hooks_allowed() -> Iterator[None]:
     """A captured `torch.func` transform forbids them in one node and allows them in another, which an
     error between the two never reaches.
     """
-    allowed = torch._C._autograd._saved_tensors_hooks_is_enabled()
+    allowed = torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
     try:
         yield
     finally:

@@ -41,7 +41,9 @@ def groups_in(modules: Sequence[torch.nn.Module]) -> list[Group]:
         for group in state._fsdp_param_groups if several else filter(None, [state._fsdp_param_group]):
             params = group.fsdp_params
             sizes = [(p.sharded_param, *_dtypes(p, group)) for p in params]
-            trainable = [(weight.numel(), *dtypes) for weight, *dtypes in sizes if weight.requires_grad]
+            trainable: list[Any] = [
+                (weight.numel(), *dtypes) for weight, *dtypes in sizes if weight.requires_grad
+            ]
             found.append(
                 Group(
                     [p.sharded_param for p in params],
