@@ -120,3 +120,38 @@ def test_autocast_that_begins_after_forward_is_refused():
     with torch.autocast("cpu"), pytest.raises(RuntimeError, match="backward runs under autocast"):
         loss.backward()
     assert all(weight.grad is None for weight in model.parameters())
+
+
+def test_a_storage_that_is_emptied_until_its_use_is_not_read():
+    def forward(net, x):
+        early = net.through(x, 0, 4)
+        torch._dynamo.graph_break()
+        net.kept = early
+        return net.through(early, 4).square().mean()
+
+    def work(model):
+        loss, weight = model(models.rows(2048)), model.layers[0].weight
+        values = weight.detach().clone()
+        weight.untyped_storage().resize_(0)
+
+        def gather(_):
+            weight.untyped_storage().resize_(values.nbytes)
+            weight.data.copy_(values)
+
+        model.kept.register_hook(gather)
+        loss.backward()
+
+    both(*twins(models.Net(forward, depth=8), "min"), work)
+
+
+@pytest.mark.cuda
+def test_a_function_that_begins_on_the_cpu_and_goes_on_on_a_gpu():
+    def forward(x):
+        x = x.sin()
+        torch._dynamo.graph_break()
+        return net(x.cuda())
+
+    net, x = deep("cuda"), models.rows(2048).requires_grad_()
+    (expected,) = torch.autograd.grad(forward(x), x)
+    tightfit.fit(forward, "4GiB", compile=False)(x).backward()
+    torch.testing.assert_close(x.grad, expected)

@@ -21,7 +21,8 @@ def fingerprints(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
 
 def _hash(tensor: Tensor) -> int:
     order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
-    if not (tensor.is_contiguous() or tensor.permute(order).is_contiguous()):  # others may own the gaps
+    is_dense = tensor.is_contiguous() or tensor.permute(order).is_contiguous()  # others may own the gaps
+    if not (is_dense and is_host(tensor.device)):
         return int(_sum(tensor).view(torch.int32))
     # Not through NumPy, which would leave the storage unable to change its size.
     return xxhash.xxh3_64_intdigest((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())) >> 1

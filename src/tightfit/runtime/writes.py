@@ -84,6 +84,7 @@ class Fingerprints:
         self._addresses = [tensor.data_ptr() for _, tensor in tensors.values()]
         self._before = fingerprints([tensor for _, tensor in tensors.values()], device) if tensors else None
         self._comparison: Comparison | None = None
+        self._absent: set[int] = set()  # when they were to be compared
         self._pass_id: int | None = None
 
     def has_moved(self, cell: Cell) -> bool:
@@ -105,15 +106,19 @@ class Fingerprints:
             return
         if self._comparison is None or self._pass_id != _torch.backward_pass_id():
             self._comparison, self._pass_id = begin(*self._changes()), _torch.backward_pass_id()
-        self._comparison.readers.update(dict.fromkeys(positions, reader))
+        self._comparison.readers.update(dict.fromkeys(set(positions) - self._absent, reader))
         self._comparison.verify(wait)
 
     def _changes(self) -> tuple[Tensor, list[Tensor]]:
         assert self._before is not None
-        gone = self._before[:0]  # it stands for a tensor that nothing will read again
-        tensors = []
-        for refs in self._cells:
+        stand_in, tensors, self._absent = self._before[:0], [], set()
+        for position, refs in enumerate(self._cells):
             cells = (cell for ref in refs if (cell := ref()) is not None and not cell.copied)
-            tensors.append(next((cell.tensor for cell in cells if cell.tensor is not None), gone))
+            tensor = next((cell.tensor for cell in cells), None)
+            # Libraries that shard weights empty a storage until its next use.
+            if tensor is None or not tensor.numel() or not tensor.untyped_storage().nbytes():
+                self._absent.add(position)
+                tensor = stand_in
+            tensors.append(tensor)
         with _torch.without_dispatch_modes(), _torch.without_autocast(), torch.no_grad():
             return fingerprints(tensors, self._device) != self._before, tensors
