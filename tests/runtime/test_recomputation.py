@@ -309,9 +309,12 @@ ODD_CODE = {
 }
 
 
+NOT_ALWAYS_CAPTURED = {"jacfwd", "hessian", "cond"}  # torch 2.11 captures none of them
+
+
 @pytest.mark.parametrize("name", ODD_CODE)
 def test_odd_code_matches_eager(name):
-    assert_trains_alike(Net(ODD_CODE[name]), captured=name != "jacfwd")
+    assert_trains_alike(Net(ODD_CODE[name]), captured=name not in NOT_ALWAYS_CAPTURED)
 
 
 def test_numpy_draws_from_its_own_generator():
@@ -332,5 +335,5 @@ def test_sparse_gradients_stay_sparse():
 
 def test_a_recurrent_layer_runs_eagerly():
     net = Net(lambda net, x: net.through(net.rnn(net.through(x, 0, 2))[0], 2), rnn=nn.LSTM(16, 16))
-    model, _ = assert_trains_alike(net)
+    model, _ = assert_trains_alike(net, captured=False)
     assert tightfit.stats_of(model).eager_regions

@@ -115,3 +115,32 @@ def test_threads_with_a_model_each(device):
         train(twin)
         assert_same_state(model, twin)
         assert not tightfit.stats_of(model).eager_regions
+
+
+@pytest.mark.cuda
+def test_a_forward_that_differentiates_while_another_threads_backward_waits_for_its_turn():
+    inside, queued, finished = threading.Event(), threading.Event(), []
+
+    @torch.compiler.disable
+    def slope(x):
+        inside.set()
+        assert queued.wait(60)
+        return torch.autograd.grad(x.sin().sum(), x)[0]
+
+    def differentiating():
+        x = models.rows().cuda().requires_grad_()
+        finished.append(tightfit.fit(lambda x: slope(x) * x, "4GiB", compile=False)(x))
+
+    def backward():
+        assert inside.wait(60)
+        finished.append(loss.backward())
+
+    model = tightfit.fit(models.plain_net().cuda(), "4GiB", compile=False)
+    loss = model(models.rows().cuda()).sum()
+    loss.register_hook(lambda _: queued.set())  # the GPU's one backward thread is now in this graph
+    threads = [threading.Thread(target=work, daemon=True) for work in (differentiating, backward)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(120)
+    assert len(finished) == 2

@@ -7,7 +7,9 @@ import, so the functions that need them import them.
 import contextlib
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from types import FrameType
 from typing import Any
 
 import torch
@@ -206,6 +208,12 @@ def python_of(node: Any) -> tuple[Any, ...]:
         info = inspect.getclosurevars(function.backward).nonlocals["info"]
         return tuple(filter(None, (info._backward_fn, info._setup_context_fn)))
     return function.backward, function.forward, function.setup_context
+
+
+def call_of_engine(thread: int) -> FrameType | None:
+    """The frame in which that thread waits for a backward, if it does."""
+    frame = sys._current_frames().get(thread)
+    return frame if frame is not None and frame.f_code.co_name == "_engine_run_backward" else None
 
 
 def order_of(node: Any) -> int:
