@@ -199,6 +199,12 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def nodes_made(result: Any, given: Any) -> set[Any]:
+    """The autograd nodes of a call's results that its arguments did not have."""
+    older = {tensor.grad_fn for tensor in tensor_leaves(given)}
+    return {tensor.grad_fn for tensor in tensor_leaves(result)} - older - {None}
+
+
 def python_of(node: Any) -> tuple[Any, ...]:
     """The backward of an autograd node that has one in Python, and then the code that fills its context."""
     function = getattr(node, "_forward_cls", None)

@@ -147,11 +147,8 @@ def _hooks_on(value: Any) -> int:
 
 def _why_backward_must_wait(result: Any, given: Any) -> str | None:
     """For an operator whose backward is written in Python."""
-    older = {tensor.grad_fn for tensor in _torch.tensor_leaves(given)}
-    nodes = {tensor.grad_fn for tensor in _torch.tensor_leaves(result)} - older
-    reasons = (
-        python_state.why_backward_must_wait(*code) for code in filter(None, map(_torch.python_of, nodes))
-    )
+    codes = filter(None, map(_torch.python_of, _torch.nodes_made(result, given)))
+    reasons = (python_state.why_backward_must_wait(*code) for code in codes)
     return next(filter(None, reasons), None)
 
 
@@ -307,9 +304,8 @@ class _Reader:
                 value = call(node.target, args, kwargs)
         hooked = _hooks_on((args, kwargs)) != hooks
         op.asserts |= hooked
-        if (
-            "batch_norm" not in name and "instance_norm" not in name
-        ):  # their backward ignores what they update
+        # The backward of these norms ignores what they update.
+        if "batch_norm" not in name and "instance_norm" not in name:
             self.note_unseen_writes(op.writes, versions)
         self.record(node, op, value)
         if hooked:

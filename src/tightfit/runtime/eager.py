@@ -50,8 +50,7 @@ def _guarded(target: Any) -> Any:
 
     def once_differentiable(*args: Any, **kwargs: Any) -> Any:
         result = target(*args, **kwargs)
-        older = {tensor.grad_fn for tensor in _torch.tensor_leaves(args)}
-        for node in filter(None, {tensor.grad_fn for tensor in _torch.tensor_leaves(result)} - older):
+        for node in _torch.nodes_made(result, args):
             node.register_prehook(_refuse_create_graph)
         return result
 

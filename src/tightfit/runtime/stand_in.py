@@ -92,9 +92,8 @@ class StandIn:
             if getattr(function, "__dict__", {}).get(_KEY) == (self.token, id(function)):
                 return True
             code = function.func if isinstance(function, functools.partial) else function
-            library = (getattr(code, "__globals__", {}).get("__name__") or type(code).__module__).split(".")[
-                0
-            ]
+            home = getattr(code, "__globals__", {}).get("__name__") or type(code).__module__
+            library = home.partition(".")[0]
             if library not in _TRANSPARENT or not hasattr(function, "__wrapped__"):
                 return library in _DETOURS
             forward = function.__wrapped__

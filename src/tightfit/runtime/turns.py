@@ -14,9 +14,8 @@ from tightfit import _torch
 _LOOK_SECONDS, _PATIENCE_SECONDS = 0.25, 600
 
 _changed = threading.Condition()
-_holders: list[
-    tuple[int, int]
-] = []  # nested turns: the thread that ran the forward, and the one that runs now
+# Nested turns: the thread that ran the forward, and the one that runs now.
+_holders: list[tuple[int, int]] = []
 
 
 @contextlib.contextmanager
