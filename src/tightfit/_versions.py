@@ -36,11 +36,11 @@ def naming_what_is_missing() -> Iterator[None]:
 
 
 @functools.cache
-def check_torch(function: str, sources: str) -> None:
+def check_torch(function: str, *sources: str) -> None:
     """On an untried release, warn, and look up each name of torch's in these files of the package."""
     if _is_untried():
         with naming_what_is_missing():
-            for path in sorted(Path(__file__).parent.glob(sources)):
+            for path in sorted(path for pattern in sources for path in Path(__file__).parent.glob(pattern)):
                 for name in torch_names(path.read_text()):
                     _look_up(name)
         warnings.warn(

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from tightfit._torch import module_versions
 from tightfit.checkpoint.dtypes import DTYPE_NAMES
 from tightfit.checkpoint.errors import CheckpointError, failing_as, refuse_if
 from tightfit.checkpoint.names import Names, canonical, class_name, is_sharded, kind_of, unwrapped
@@ -133,7 +134,7 @@ class _Collector:
         state = {canonical(name): value for name, value in entries.items()}
         if len(state) != len(entries):
             self.problems.append(f"{path} has entries that differ only in a wrapper's prefix")
-        metadata = {canonical(name): value for name, value in getattr(entries, "_metadata", {}).items()}
+        metadata = {canonical(name): value for name, value in (module_versions(entries) or {}).items()}
         about = {"metadata": metadata, **facts_about(unwrapped(module), entries, path)}
         return Stateful("module", self.visit(state, path), self.visit(about, f"{path}@about"))
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from tightfit._torch import set_module_versions
 from tightfit.checkpoint.dtypes import can_load, short_name
 from tightfit.checkpoint.errors import failing_as
 from tightfit.checkpoint.pieces import Piece, whole
@@ -93,7 +94,7 @@ class Destinations:
             state = self.fresh(saved.state, device)
             if saved.kind == "module":
                 state = OrderedDict(state)
-                vars(state)["_metadata"] = self.fresh(saved.about["metadata"])
+                set_module_versions(state, self.fresh(saved.about["metadata"]))
             return state
         if isinstance(saved, dict):
             return type(saved)({name: self.fresh(child, device) for name, child in saved.items()})

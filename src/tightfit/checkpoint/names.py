@@ -1,6 +1,5 @@
 """Names for a state's weights and parameters that stay the same under DDP and `torch.compile`."""
 
-import re
 from collections.abc import Hashable, Iterator, Mapping
 from functools import cached_property
 from typing import Any
@@ -9,22 +8,22 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from tightfit._torch import has_state_dict_hooks, inside_compiled, without_wrapper_names
 from tightfit.checkpoint.errors import failing_as
 from tightfit.checkpoint.tree import MAX_DEPTH, join
 
-_WRAPPER = re.compile(r"(?<![^.])(?:_orig_mod|_checkpoint_wrapped_module)(?:\.|$)")
-
 
 def canonical(name: str) -> str:
-    return _WRAPPER.sub("", name).removesuffix(".") if "_mod" in name else name
+    """The name that a checkpoint uses, which is the same whatever wraps the model."""
+    return without_wrapper_names(name)
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
     while True:
         if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
             module = module.module
-        elif inner := [child for name, child in module.named_children() if name == "_orig_mod"]:
-            module = inner[0]
+        elif (inner := inside_compiled(module)) is not None:
+            module = inner
         else:
             return module
 
@@ -50,8 +49,7 @@ def _keeps_state_as_torch_does(optimizer: Optimizer) -> bool:
     """Whether `state` and `param_groups` are the whole story, so that they can be used directly."""
     methods = ("state_dict", "load_state_dict")
     inherited = all(getattr(type(optimizer), name) is getattr(Optimizer, name) for name in methods)
-    hooks = (f"_optimizer_{name}_{when}_hooks" for name in methods for when in ("pre", "post"))
-    return inherited and not any(getattr(optimizer, name, None) for name in hooks)
+    return inherited and not has_state_dict_hooks(optimizer)
 
 
 def class_name(optimizer: Any) -> str:

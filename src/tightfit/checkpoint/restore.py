@@ -8,14 +8,13 @@ import numpy as np
 import torch
 from torch import nn
 
+from tightfit._torch import is_extra_state, loads_as_torch_does, module_versions, set_module_versions
 from tightfit.checkpoint.destinations import Destinations, describe
 from tightfit.checkpoint.errors import failing_as
 from tightfit.checkpoint.names import Names, canonical, kind_of, unwrapped
 from tightfit.checkpoint.optimizers import OptimizerRestorer
 from tightfit.checkpoint.shares import is_distributed
 from tightfit.checkpoint.tree import SCALARS, Stateful, TensorRef, join, markers
-
-_LOAD_METHODS = ("state_dict", "load_state_dict", "_save_to_state_dict", "_load_from_state_dict")
 
 
 class Restorer:
@@ -99,18 +98,15 @@ class Restorer:
             key = canonical(name)
             if key not in saved:
                 self._to.missing(join(path, key))
-            elif isinstance(value, torch.Tensor) and not key.endswith("_extra_state"):
+            elif isinstance(value, torch.Tensor) and not is_extra_state(key):
                 self._to.fill(value, saved.pop(key), join(path, key))
                 entries[name] = value
             else:
                 entries[name] = self._like(value, saved.pop(key), join(path, key))
         self._to.unexpected[path] = [join(path, name) for name in saved]
         if not self._to.problems and not _loads_by_copying(module, current):
-            versions = about.get("metadata", {})
-            entries._metadata = {
-                name: versions.get(canonical(name), ours)
-                for name, ours in getattr(current, "_metadata", {}).items()
-            }
+            theirs, ours = about.get("metadata", {}), module_versions(current) or {}
+            set_module_versions(entries, {name: theirs.get(canonical(name), ours[name]) for name in ours})
             self._to.after.append((path, lambda: module.load_state_dict(entries, strict=False)))
 
     def _any_object(self, target: Any, saved: Any, path: str) -> None:
@@ -172,13 +168,4 @@ def _loads_by_copying(module: nn.Module, entries: dict[str, Any]) -> bool:
 
     It is worth knowing because that method takes time quadratic in a container's length.
     """
-    for kind in {type(child) for child in module.modules()}:
-        if not all(getattr(kind, name).__module__.startswith("torch.nn.modules.") for name in _LOAD_METHODS):
-            return False
-    if any(
-        child._load_state_dict_pre_hooks or child._load_state_dict_post_hooks for child in module.modules()
-    ):
-        return False
-    return not any(child._state_dict_hooks for child in module.modules()) and not any(
-        name.endswith("_extra_state") for name in entries
-    )
+    return loads_as_torch_does(module) and not any(map(is_extra_state, entries))

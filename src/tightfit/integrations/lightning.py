@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 
 from torch.optim import Optimizer
 
+from tightfit._torch import module_versions, set_module_versions
 from tightfit.api import stats_of
 from tightfit.checkpoint import history
 from tightfit.checkpoint.errors import CheckpointError
@@ -199,7 +200,7 @@ class TightfitStrategy(DDPStrategy):
             "state_dict": packed(weights),
             "optimizer_states": dict(enumerate(optimizers or ())),
             "optimizer_count": None if optimizers is None else len(optimizers),
-            "module_versions": packed(getattr(weights, "_metadata", None)),
+            "module_versions": packed(module_versions(weights)),
             "lightning": packed(rest),
         }
         save(filepath, state, policy=self._policy)
@@ -216,7 +217,7 @@ class TightfitStrategy(DDPStrategy):
             unpacked(saved[name], weights_only, f"{checkpoint_path}: {name}") for name in wanted
         )
         if versions is not None:
-            weights._metadata = versions
+            set_module_versions(weights, versions)
         checkpoint = {**rest, "state_dict": weights}
         if count is not None:
             checkpoint["optimizer_states"] = [_Unread(checkpoint_path, index) for index in range(count)]

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from tightfit.zero.internals import gloo_beside, timeout_of
+from tightfit._torch import gloo_beside, timeout_of
 
 _HOST = torch.device("cpu")
 _CONNECTING = timedelta(seconds=60)

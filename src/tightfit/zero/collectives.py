@@ -16,8 +16,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from tightfit._torch import all_gather_single, foreach_copy_, reduce_scatter_single
 from tightfit.zero.channel import Channel, open_channel
-from tightfit.zero.internals import all_gather_single, reduce_scatter_single
 from tightfit.zero.partition import Bucket, Part, working_dtype
 
 # A part's elements on this rank, flat. None reads as zeros, and is not written.
@@ -260,7 +260,7 @@ def _pack(parts: Sequence[Part], locate: Locate, buffer: Tensor) -> Tensor:
 
 def _copy(pairs: list[tuple[Tensor, Tensor]]) -> None:
     if pairs:
-        torch._foreach_copy_([target for target, _ in pairs], [source for _, source in pairs])
+        foreach_copy_([target for target, _ in pairs], [source for _, source in pairs])
 
 
 def _real(tensor: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from tightfit._torch import STEPPED_MARK
 from tightfit.zero.family import Family
 
 NAME = "optimizer_wide"
@@ -43,7 +44,7 @@ class Common:
                 chosen = {
                     name: value
                     for name, value in values.items()
-                    if _is_number(value) and value is not initial.get(name) and name != "_opt_called"
+                    if _is_number(value) and value is not initial.get(name) and name != STEPPED_MARK
                 }
             if encoded := _encode(chosen, place)["dict"]:
                 saved[place] = encoded

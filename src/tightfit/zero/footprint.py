@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
+from tightfit._torch import tree_leaves
 from tightfit.device.staging import pinned_bytes_for
 from tightfit.zero import gradients
 from tightfit.zero.collectives import Team, gather_bytes, reduction_bytes

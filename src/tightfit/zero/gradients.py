@@ -15,19 +15,30 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
+from tightfit._torch import (
+    FOREACH_DIV,
+    FOREACH_MUL,
+    FOREACH_ZERO,
+    NO_TORCH_FUNCTION,
+    UNSCALE_AND_CHECK,
+    as_subclass,
+    is_tracing,
+    keep_out_of_graphs,
+    tree_leaves,
+    version,
+    without_elements,
+)
 from tightfit.zero.history import CLEARED, after_scaling
-from tightfit.zero.internals import is_tracing, keep_out_of_graphs, version_of
 from tightfit.zero.partition import Part, working_dtype
 
 aten = torch.ops.aten
-_ZEROING = (aten.zero_, aten._foreach_zero_)
+_ZEROING = (aten.zero_, FOREACH_ZERO)
 _SCALING: dict[Any, Callable[..., Tensor]] = {
     aten.mul_: Tensor.mul_,
     aten.div_: Tensor.div_,
-    aten._foreach_mul_: Tensor.mul_,
-    aten._foreach_div_: Tensor.div_,
+    FOREACH_MUL: Tensor.mul_,
+    FOREACH_DIV: Tensor.div_,
 }
 _AVERAGED = "_tightfit_averaged"
 
@@ -64,13 +75,11 @@ class ShardedGradient(Tensor):
     """Stands in `.grad` for a gradient that no rank has whole. It has a shape but no elements."""
 
     holding: Holding
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = NO_TORCH_FUNCTION
 
     @staticmethod
     def __new__(cls, like: Tensor, holding: Holding) -> "ShardedGradient":
-        self = Tensor._make_wrapper_subclass(
-            cls, like.shape, strides=[0] * like.ndim, dtype=_true_dtype(like), device=like.device
-        )
+        self = without_elements(cls, like.shape, _true_dtype(like), like.device)
         self.holding = holding
         return self
 
@@ -88,7 +97,7 @@ class ShardedGradient(Tensor):
         keepers = {each.holding.keeper() for each in targets if isinstance(each, cls)} - {None}
         if operator in (aten.detach, aten.alias):
             return cls(target, target.holding)
-        if operator is aten._amp_foreach_non_finite_check_and_unscale_ and len(keepers) == 1:
+        if operator is UNSCALE_AND_CHECK and len(keepers) == 1:
             return keepers.pop().unscale(targets, *rest)  # type: ignore[union-attr]
         if operator in _ZEROING or (operator in _SCALING and _is_scalar(rest[0]) and not kwargs):
             for each in _finished(targets, keepers):
@@ -130,7 +139,7 @@ class WideGradient(Tensor):
     """The fp32 `.grad` of a half-precision parameter. To all but Dynamo it is an ordinary tensor."""
 
     narrow_dtype: torch.dtype
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = NO_TORCH_FUNCTION
 
     @property
     def dtype(self) -> torch.dtype:  # type: ignore[override]
@@ -155,7 +164,7 @@ def assign(param: Tensor, gradient: Tensor) -> None:
         return
     keep_out_of_graphs(WideGradient)
     # Autograd checks the dtype on assignment, but not on a later change of `.data`.
-    wide = Tensor._make_subclass(WideGradient, gradient.new_empty((), dtype=param.dtype).expand(param.shape))
+    wide = as_subclass(WideGradient, gradient.new_empty((), dtype=param.dtype).expand(param.shape))
     wide.narrow_dtype, param.grad = param.dtype, wide
     wide.data = gradient
 
@@ -192,7 +201,7 @@ def history_of(param: Tensor) -> int:
 
 def edits_of(param: Tensor) -> int:
     """Return how often a whole, averaged gradient has been changed in place."""
-    return version_of(param.grad) if param.grad is not None and averaged(param.grad) else 0
+    return version(param.grad) if param.grad is not None and averaged(param.grad) else 0
 
 
 def unreduced(param: Tensor) -> Tensor | None:

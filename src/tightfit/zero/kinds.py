@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, optim
 
+from tightfit._torch import step_without_hooks
 from tightfit.zero.family import Family
-from tightfit.zero.internals import step_without_hooks
 
 _ELEMENTWISE = (
     optim.SGD,

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tightfit._torch import version
 from tightfit.device.staging import Copy
 from tightfit.zero import gradients
 from tightfit.zero.family import Lineup
-from tightfit.zero.internals import version_of
 from tightfit.zero.partition import Part, working_dtype
 from tightfit.zero.share import Share, has_axes, has_master
 
@@ -109,14 +109,14 @@ class Loan:
                     share.masters[part] = weights
             stand_in.data = weights
         stand_in.grad = gradient
-        return Lent(part, stand_in, weights, gradient, 0 if gradient is None else version_of(gradient))
+        return Lent(part, stand_in, weights, gradient, 0 if gradient is None else version(gradient))
 
     def _take_back(self, lent: Lent) -> None:
         part, share = lent.part, self._share
         if lent.gradient is not None:
             if lent.stand_in.grad is None:
                 self.dropped.add(part.param)
-            elif version_of(lent.gradient) != lent.gradient_version:
+            elif version(lent.gradient) != lent.gradient_version:
                 gradients.write(part, lent.gradient)
         if lent.stand_in is part.param:
             if share.proxies[part] is not part.param:

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
+from tightfit._torch import accumulator_of
 from tightfit.zero.gradients import assign, refuse_sparse
-from tightfit.zero.internals import accumulator_of
 from tightfit.zero.partition import Bundle, working_dtype
 
 

@@ -15,12 +15,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
+from tightfit._torch import TorchDispatchMode, tree_leaves, written_by
 from tightfit.zero import gradients
 from tightfit.zero.family import Family
-from tightfit.zero.internals import written_by
 from tightfit.zero.loan import Lent, Loan
 from tightfit.zero.partition import Part
 from tightfit.zero.update import Updater

@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from tightfit._torch import is_hook_table
 from tightfit.zero.family import Family
-from tightfit.zero.internals import is_hook_table
 from tightfit.zero.partition import Bucket, Bundle, Part, working_dtype
 
 _LONGEST_AXIS = 6

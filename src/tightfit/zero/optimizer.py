@@ -12,6 +12,14 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
 
+from tightfit._torch import (
+    foreach_mul_,
+    foreach_norm,
+    is_hook_table,
+    replace_step,
+    state_dict_hooks,
+    unscaled_by_grad_scaler,
+)
 from tightfit._versions import check_torch
 from tightfit.device.sizes import parse_size
 from tightfit.device.staging import staging_for
@@ -19,7 +27,6 @@ from tightfit.zero import agreement, gradients, packing
 from tightfit.zero.collectives import form_team
 from tightfit.zero.family import Family
 from tightfit.zero.footprint import Accountant, Footprint, Memory
-from tightfit.zero.internals import is_hook_table, replace_step
 from tightfit.zero.kinds import classify
 from tightfit.zero.local import LocalGradients
 from tightfit.zero.methods import Methods
@@ -32,6 +39,11 @@ from tightfit.zero.update import Updater
 
 # So that `fit` foresees the state of one that is made between its steps.
 made_by_shard: "weakref.WeakSet[ShardedOptimizer]" = weakref.WeakSet()
+
+# The files that hold the private torch names which sharding uses.
+_PRIVATE_NAMES = [
+    f"_torch/{subject}.py" for subject in ("autograd", "distributed", "operators", "optimizers", "tensors")
+]
 
 
 def shard(
@@ -62,7 +74,7 @@ def shard(
         max_grad_norm: Clip the global gradient norm to this in every step.
         state_device: "cpu" keeps the state and master weights in pinned host memory.
     """
-    check_torch("shard", "zero/internals.py")
+    check_torch("shard", *_PRIVATE_NAMES)
     sharded = ShardedOptimizer(
         optimizer,
         model,
@@ -78,15 +90,14 @@ def shard(
     return sharded
 
 
+# Whatever the wrapped optimizer supports: the ranks agree on an overflow only through `.grad`.
+@unscaled_by_grad_scaler
 class ShardedOptimizer(Optimizer):
     """An optimizer of which each rank holds a share. Make one with `shard`.
 
     `param_groups` hold the model's own parameters, and are the wrapped optimizer's. Its other attributes
     can be read and set here too.
     """
-
-    # Not the wrapped optimizer's answer: GradScaler must unscale through `.grad`, where ranks agree.
-    _step_supports_amp_scaling = False
 
     def __init__(
         self,
@@ -252,11 +263,11 @@ class ShardedOptimizer(Optimizer):
         squares = torch.zeros((), dtype=torch.float64, device=self._team.device)
         for bucket in (bucket for bundle in self._partition.bundles for bucket in bundle.buckets):
             if owned := [gradients.read(p) for p in bucket.parts[self._team.rank] if p.param in used]:
-                squares += torch.stack(torch._foreach_norm(owned)).double().square().sum()
+                squares += torch.stack(foreach_norm(owned)).double().square().sum()
         wide = any(working_dtype(param.dtype).to_real() == torch.float64 for param in used)
         norm = self._team.sum_shards_(squares).sqrt().to(torch.float64 if wide else torch.float32)
         if tensors := [tensor for param in used for tensor in gradients.tensors_in(param.grad)]:
-            torch._foreach_mul_(tensors, (max_norm / (norm + 1e-6)).clamp(max=1.0))
+            foreach_mul_(tensors, (max_norm / (norm + 1e-6)).clamp(max=1.0))
         return norm
 
     @torch.no_grad()
@@ -281,21 +292,21 @@ class ShardedOptimizer(Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """Return this rank's share. It never communicates."""
-        for before in self._optimizer_state_dict_pre_hooks.values():
+        for before in state_dict_hooks(self, "state_dict", "pre"):
             before(self)
         packed = packing.pack(self._share, self.param_groups)
-        for after in self._optimizer_state_dict_post_hooks.values():
+        for after in state_dict_hooks(self, "state_dict", "post"):
             packed = after(self, packed) or packed
         return packed
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load this rank's own `state_dict()`, or its share of a plain optimizer's."""
         state_dict = dict(state_dict)
-        for before in self._optimizer_load_state_dict_pre_hooks.values():
+        for before in state_dict_hooks(self, "load_state_dict", "pre"):
             state_dict = before(self, state_dict) or state_dict
         packing.unpack(self._share, self.param_groups, state_dict)
         packing.upgrade(self._share)
-        for after in self._optimizer_load_state_dict_post_hooks.values():
+        for after in state_dict_hooks(self, "load_state_dict", "post"):
             after(self)
 
     def _local_state(self) -> list[StateRecord]:

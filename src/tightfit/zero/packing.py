@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from tightfit._torch import is_hook_table
 from tightfit.zero import common
 from tightfit.zero.family import Lineup
-from tightfit.zero.internals import is_hook_table
 from tightfit.zero.partition import Part
 from tightfit.zero.share import Share, cut
 

@@ -27,12 +27,12 @@ from torch import Tensor
 from torch.autograd.graph import Node
 from torch.utils.hooks import RemovableHandle
 
+from tightfit._torch import accumulator_of, after_outermost_backward, unscale_and_check_, will_run
 from tightfit.zero import gradients
 from tightfit.zero.agreement import first_failure
 from tightfit.zero.collectives import Team
 from tightfit.zero.gradients import Holding, ShardedGradient
 from tightfit.zero.history import refuse_diverged
-from tightfit.zero.internals import accumulator_of, after_backward, will_run
 from tightfit.zero.partition import Bundle, Part
 from tightfit.zero.report import Report
 from tightfit.zero.traffic import Traffic
@@ -153,7 +153,7 @@ class Reducer:
         _finish_backwards(failed_only=True)
         callback = partial(_finish_backwards, failed_only=False)
         self._backward = weakref.ref(callback)
-        after_backward(callback)
+        after_outermost_backward(callback)
         self._arrivals = {}
         # Two optimizers' collectives would interleave differently on ranks whose graphs differ. So only
         # the largest one in a backward overlaps with it, and the others follow when it ends.
@@ -313,7 +313,7 @@ class Reducer:
         self.settle()
         for param in params:
             for tensor in gradients.tensors_in(param.grad):
-                torch._amp_foreach_non_finite_check_and_unscale_([tensor], found_inf, inverse_scale)
+                unscale_and_check_([tensor], found_inf, inverse_scale)
         self._team.maximum_(found_inf)
 
 

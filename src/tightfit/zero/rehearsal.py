@@ -21,8 +21,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from tightfit._torch import TorchDispatchMode
 from tightfit.zero.collectives import Team
 from tightfit.zero.family import Family
 from tightfit.zero.kinds import Kind

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+from tightfit._torch import is_traceable_wrapper_subclass
 
 Groups = list[dict[str, Any]]
 

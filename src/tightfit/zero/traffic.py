@@ -11,6 +11,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from tightfit._torch import foreach_add_
 from tightfit.zero.collectives import Gather, Reduction, Team
 from tightfit.zero.gradients import Averaged, Holding, publish, shown_dtype
 from tightfit.zero.history import after_reduction
@@ -58,7 +59,7 @@ class Traffic:
         means = dict(zip(parts, reduction.mean().split([part.size for part in parts]), strict=True))
         held = [part for part in parts if part in holdings[part.param].shards]
         if held:
-            torch._foreach_add_([holdings[p.param].shards[p] for p in held], [means.pop(p) for p in held])
+            foreach_add_([holdings[p.param].shards[p] for p in held], [means.pop(p) for p in held])
         for part, mean in means.items():
             # A view would keep alive the whole of a buffer that has been added up already.
             holdings[part.param].shards[part] = mean.clone() if held else mean

@@ -14,9 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tightfit._torch import step_without_hooks
 from tightfit.zero import gradients
 from tightfit.zero.collectives import Gather, Team
-from tightfit.zero.internals import step_without_hooks
 from tightfit.zero.kinds import Kind
 from tightfit.zero.loan import Loan
 from tightfit.zero.partition import Bucket, Bundle, Part

@@ -1,0 +1,62 @@
+"""What changes how a thread's operators run: dispatch modes, fake tensors, guards and global switches."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._subclasses import fake_tensor
+from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._python_dispatch import _disable_current_modes
+
+from tightfit._torch.autograd import pop_saving_hooks, push_saving_hooks
+
+python_dispatcher = enable_python_dispatcher
+without_dispatch_modes = _disable_current_modes
+uncaptured = torch._disable_dynamo
+below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
+keeping_dispatch_keys = torch._C._PreserveDispatchKeyGuard
+without_autocast = torch._C._DisableAutocast
+named_in_traces = torch._C._profiler._RecordFunctionFast  # nearly free while no profiler runs
+
+TRACING_LOGGERS = ("torch._dynamo", "torch._subclasses")
+# What fake tensors raise where a number or a size depends on their values.
+NEEDS_VALUES = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
+_ATTENTION_KERNELS = ("flash", "mem_efficient", "math", "cudnn")
+
+
+def attention_kernels() -> tuple[bool, ...]:
+    return tuple(getattr(torch.backends.cuda, f"{name}_sdp_enabled")() for name in _ATTENTION_KERNELS)
+
+
+def set_attention_kernels(enabled: Sequence[bool]) -> None:
+    for name, flag in zip(_ATTENTION_KERNELS, enabled, strict=True):
+        getattr(torch.backends.cuda, f"enable_{name}_sdp")(flag)
+
+
+def functionalised(function: Callable[..., Any]) -> Callable[..., Any]:
+    from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
+
+    return dispatch_functionalize(function, FunctionalTensorMode())
+
+
+@contextlib.contextmanager
+def untouched_by_caller() -> Iterator[None]:
+    """Lets us trace in the middle of the caller's step, whatever modes and hooks it has set."""
+    hooks = []
+    while (top := torch._C._autograd._top_saved_tensors_default_hooks(True)) is not None:
+        hooks.append(top)
+        pop_saving_hooks()
+    try:
+        with (
+            without_dispatch_modes(),
+            without_autocast(),
+            torch.autograd.set_detect_anomaly(False),
+            torch.autograd.set_multithreading_enabled(False),  # a GPU's backward must stay on this thread
+        ):
+            yield
+    finally:
+        for pack, unpack in reversed(hooks):
+            push_saving_hooks(pack, unpack)

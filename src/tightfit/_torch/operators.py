@@ -1,0 +1,97 @@
+"""Operators: their names and schemas, what they write, and the private ones that tightfit calls."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import HigherOrderOperator as HigherOrderOperator
+from torch._ops import OpOverload
+
+from tightfit._torch.modes import without_dispatch_modes
+from tightfit._torch.tensors import tensor_leaves
+
+# Calls that Dynamo records only to change a global setting, or that do nothing that matters here.
+SETTERS = {
+    "_backend_from_string",
+    "_enter_autocast",
+    "_exit_autocast",
+    "_log_api_usage_once",
+    "_sdpa_kernel",
+    "_set_grad_enabled",
+}
+FORWARD_MODE = "_enter_dual_level"
+ASSERTIONS = {"_assert", "_assert_async", "_assert_scalar", "_assert_tensor_metadata", "_check"}
+# They update running statistics without saying so in their schemas.
+BATCH_NORMS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"}
+TO_COPY = torch.ops.aten._to_copy.default
+_SCALAR_READS = (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.item.default)
+
+# Each takes lists of tensors, and runs as one kernel where the device can.
+foreach_add_ = torch._foreach_add_
+foreach_copy_ = torch._foreach_copy_
+foreach_mul_ = torch._foreach_mul_
+foreach_norm = torch._foreach_norm
+unscale_and_check_ = torch._amp_foreach_non_finite_check_and_unscale_  # GradScaler's
+# Such calls as `__torch_dispatch__` sees them, in `func.overloadpacket`.
+FOREACH_DIV = torch.ops.aten._foreach_div_
+FOREACH_MUL = torch.ops.aten._foreach_mul_
+FOREACH_ZERO = torch.ops.aten._foreach_zero_
+UNSCALE_AND_CHECK = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_
+
+
+def operator_name(operator: Any) -> str:
+    """ "add_" for `aten.add_.Tensor`, and the plain name of anything else."""
+    packet = getattr(operator, "overloadpacket", operator)
+    return operator if isinstance(operator, str) else getattr(packet, "__name__", type(operator).__name__)
+
+
+def is_custom_function(operator: Any) -> bool:
+    """It stands for an `autograd.Function` that Dynamo has traced."""
+    return operator_name(operator) == "autograd_function_apply"
+
+
+def is_scalar_read(operator: Any) -> bool:
+    """Whether it turns a tensor into a Python number, as `.item()` does."""
+    return operator in _SCALAR_READS
+
+
+def schema(operator: OpOverload) -> Any:
+    return operator._schema
+
+
+def written_by(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
+    """The tensors that one call of an operator changes in place."""
+    if not isinstance(operator, OpOverload):
+        return []
+    if operator._opname in BATCH_NORMS:
+        return [tensor for tensor in args[3:5] if tensor is not None and args[5]]
+    if not operator._schema.is_mutable:
+        return []
+    written = [
+        args[position] if position < len(args) else kwargs.get(argument.name)
+        for position, argument in enumerate(operator._schema.arguments)
+        if argument.alias_info is not None and argument.alias_info.is_write
+    ]
+    return tensor_leaves(written)
+
+
+def call_host_kernel(operator: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Past any dispatch mode, which still sees the operators that the kernel calls."""
+    return operator.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), *args, **kwargs)
+
+
+def copies(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """In one kernel, where the device can."""
+    return torch._foreach_mul(list(tensors), 1) if tensors else []
+
+
+def onednn_linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(rows, weight, bias, "none", [], "")
+
+
+def unfolds_on_cpu(shapes: Sequence[Sequence[int]], dtype: torch.dtype, settings: Sequence[Any]) -> bool:
+    """Whether a convolution with this input and weight copies out every patch that it reads."""
+    with without_dispatch_modes():
+        images, weight = (torch.empty((), dtype=dtype, device="cpu").expand(shape) for shape in shapes)
+        return "Mkldnn" not in str(torch._C._select_conv_backend(images, weight, None, *settings))

@@ -1,0 +1,119 @@
+"""Tensors: their storages, versions and subclasses, and nested containers of them."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass as is_traceable_wrapper_subclass
+from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_map_only as tree_map_only
+
+# As a subclass's `__torch_function__`, it leaves every call to the dispatcher.
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+_PLAIN_DISPATCH = (Tensor.__torch_dispatch__, FakeTensor.__torch_dispatch__)
+_has_storage = torch._C._has_storage
+_is_functorch_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
+_Subclass = TypeVar("_Subclass", bound=Tensor)
+
+
+def tensor_leaves(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def storage_id(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def address(tensor: Tensor) -> int:
+    """Of its first element. Each fake storage is given a stretch of made-up addresses."""
+    if isinstance(tensor, FakeTensor):
+        return (storage_id(tensor) << 64) + int(tensor.storage_offset()) * tensor.itemsize
+    return tensor.data_ptr()
+
+
+def id_of_storage(storage: torch.UntypedStorage) -> int:
+    return storage._cdata
+
+
+def tensors_using(storage: torch.UntypedStorage) -> int:
+    return torch._C._storage_Use_Count(storage._cdata) - 1  # `storage` itself is one
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def hook_count(tensor: Tensor) -> int:
+    return len(tensor._backward_hooks or ())
+
+
+def version(tensor: Tensor) -> int:
+    """How many in-place writes `tensor` and its views have had, apart from those through `.data`."""
+    return tensor._version
+
+
+def has_plain_storage(tensor: Tensor) -> bool:
+    return (
+        type(tensor).__torch_dispatch__ in _PLAIN_DISPATCH
+        and tensor.layout is torch.strided
+        and not tensor.is_nested
+        and _has_storage(tensor)
+        and not _is_functorch_wrapped(tensor)
+    )
+
+
+def plain_parts(tensor: Tensor) -> list[Tensor]:
+    """The tensors that hold the data of a sparse or wrapped one, as far as it tells."""
+    if tensor.is_sparse:
+        return [tensor._indices(), tensor._values()]
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return [tensor.crow_indices(), tensor.col_indices(), tensor.detach().values()]
+    if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        return [tensor.ccol_indices(), tensor.row_indices(), tensor.detach().values()]
+    names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else []
+    return [part for name in names if isinstance(part := getattr(tensor, name), Tensor)]
+
+
+def dense_parts(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """The plain ones themselves, and those that hold the others' data."""
+    return [
+        part
+        for tensor in tensors
+        for part in ([tensor] if has_plain_storage(tensor) else dense_parts(plain_parts(tensor)))
+    ]
+
+
+def data_bytes(tensor: Tensor) -> int:
+    return sum(part.nbytes for part in dense_parts([tensor]))
+
+
+def detached(tensor: Tensor) -> Tensor:
+    """It shares the version counter even when a dispatch mode is the caller."""
+    with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False):
+        return tensor.detach()
+
+
+def as_subclass(subclass: type[_Subclass], data: Tensor) -> _Subclass:
+    """A leaf of that class which shares the memory of `data`."""
+    return Tensor._make_subclass(subclass, data)
+
+
+def without_elements(
+    subclass: type[_Subclass], shape: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> _Subclass:
+    """A tensor that has no memory, so that its class's `__torch_dispatch__` must answer every operator."""
+    return Tensor._make_wrapper_subclass(
+        subclass, shape, strides=[0] * len(shape), dtype=dtype, device=device
+    )
+
+
+def is_tracing() -> bool:
+    """Whether this thread is inside `torch.compile`'s compiler, as opposed to the code that it made."""
+    return torch._guards.TracingContext.try_get() is not None
+
+
+def keep_out_of_graphs(subclass: type[Tensor]) -> None:
+    """Make Dynamo leave operations on tensors of this class to eager PyTorch."""
+    torch._dynamo.config.nontraceable_tensor_subclasses.add(subclass)
