@@ -12,7 +12,8 @@ from torch import nn
 from zero.twins import ADAMW, SGD, MasterWeights, Net, Twins, layouts
 
 import tightfit
-from tightfit.device.staging import Staging, pinned_bytes_for, staging_for
+from tightfit.device.buffers import pinned_bytes_for
+from tightfit.device.staging import Staging, staging_for
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 

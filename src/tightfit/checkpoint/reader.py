@@ -1,7 +1,6 @@
 """Read boxes of stored tensors into memory, checking every block that is touched and no other."""
 
 import os
-import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -24,8 +23,10 @@ from tightfit.checkpoint.manifest import (
     size_faults,
 )
 from tightfit.checkpoint.pieces import Box, Piece, chunks, intersection, part_of, span_of, strides_of
-from tightfit.checkpoint.shares import CHUNK_BYTES
-from tightfit.device.snapshot import bytes_of, copy_values, is_flat_on_host, settle, staging_buffer
+from tightfit.checkpoint.shares import CHUNK_BYTES, SCRATCH_BYTES
+from tightfit.device.backends import HOST
+from tightfit.device.buffers import borrowed
+from tightfit.device.snapshot import bytes_of, copy_values, is_flat_on_host, settle
 
 _BATCH_BYTES = 2 * CHUNK_BYTES
 _THREADS = 4
@@ -79,7 +80,6 @@ class Reader:
             for stored in file.pieces:
                 self._pieces[stored.piece.key].append(stored)
         self._bounds: dict[str, tuple[np.ndarray, np.ndarray]] = {}
-        self._local = threading.local()
 
     def check_files(self, rank: int = 0, ranks: int = 1) -> None:
         """Check every file's length, and the headers of this rank's share of the files."""
@@ -172,14 +172,16 @@ class Reader:
         if target is not None and at is not None and (first, last) == (read.start, read.stop):
             self._read_blocks(read.stored, first, bytes_of(target)[at : at + last - first], read_into)
             return
-        scratch = self._scratch(torch.device("cpu") if target is None else target.device)
-        self._read_blocks(read.stored, first, bytes_of(scratch)[: last - first], read_into)
-        wanted = scratch[read.start - first : read.stop - first]
-        if target is not None and at is not None:
-            bytes_of(target)[at : at + len(wanted)] = bytes_of(wanted)
-        elif target is not None:
-            piece = read.stored.piece
-            copy_values(target, wanted.view(piece.dtype).as_strided(target.shape, strides_of(piece.shape)))
+        with borrowed(SCRATCH_BYTES, HOST if target is None else target.device) as scratch:
+            self._read_blocks(read.stored, first, bytes_of(scratch)[: last - first], read_into)
+            wanted = scratch[read.start - first : read.stop - first]
+            if target is not None and at is not None:
+                bytes_of(target)[at : at + len(wanted)] = bytes_of(wanted)
+            elif target is not None:
+                piece = read.stored.piece
+                copy_values(
+                    target, wanted.view(piece.dtype).as_strided(target.shape, strides_of(piece.shape))
+                )
 
     def _read_blocks(self, stored: StoredPiece, first: int, buffer: memoryview, read_into: ReadInto) -> None:
         # One block at a time, so that it is hashed while still in the processor's cache.
@@ -193,12 +195,6 @@ class Reader:
                     f"{self.folder}/{stored.file} is damaged: bytes {position} to {position + len(block)}, "
                     f"in {stored.piece}, do not match their checksum"
                 )
-
-    def _scratch(self, device: torch.device) -> torch.Tensor:
-        buffers, kind = vars(self._local), device.type
-        if kind not in buffers:
-            buffers[kind] = staging_buffer(CHUNK_BYTES + 2 * BLOCK_BYTES, device)
-        return buffers[kind]
 
 
 def _byte_span(piece: Piece, box: Box) -> tuple[int, int]:

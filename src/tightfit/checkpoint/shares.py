@@ -9,11 +9,14 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from tightfit.checkpoint.dtypes import DTYPE_NAMES
-from tightfit.checkpoint.manifest import MAX_AXES
+from tightfit.checkpoint.manifest import BLOCK_BYTES, MAX_AXES
 from tightfit.checkpoint.pieces import Box, Shape, chunks, flat_boxes, part_of, span_of, whole
-from tightfit.device.snapshot import bytes_of, copy_values, is_flat_on_host, staging_buffer
+from tightfit.device.buffers import borrowed
+from tightfit.device.snapshot import bytes_of, copy_values, is_flat_on_host
 
 CHUNK_BYTES = 4 << 20
+# A read takes the whole blocks around a chunk. Saves use the same size, so that they share its buffers.
+SCRATCH_BYTES = CHUNK_BYTES + 2 * BLOCK_BYTES
 
 
 class UnusableTensor(Exception):
@@ -65,11 +68,11 @@ def host_bytes(tensor: torch.Tensor) -> Iterator[memoryview]:
     if is_flat_on_host(tensor):
         yield bytes_of(tensor)
         return
-    buffer = staging_buffer(min(tensor.nbytes, CHUNK_BYTES), tensor.device)
-    for part in small_parts(tensor):
-        staged = buffer[: part.nbytes].view(tensor.dtype).view(part.shape)
-        copy_values(staged, part)
-        yield bytes_of(staged)
+    with borrowed(SCRATCH_BYTES, tensor.device) as buffer:
+        for part in small_parts(tensor):
+            staged = buffer[: part.nbytes].view(tensor.dtype).view(part.shape)
+            copy_values(staged, part)
+            yield bytes_of(staged)
 
 
 def small_parts(tensor: torch.Tensor) -> Iterator[torch.Tensor]:

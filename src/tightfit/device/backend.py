@@ -119,8 +119,8 @@ class Backend:
         torch.accelerator.reset_peak_memory_stats(self.device)
 
     def host_buffer(self, nbytes: int) -> Tensor:
-        """Host bytes that the device can copy to and from while it computes."""
-        return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
+        """Host bytes that the device can copy to and from while it computes. All pinned memory comes from here."""
+        return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=self.has_streams)
 
     # Streams
 

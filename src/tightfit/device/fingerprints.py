@@ -1,15 +1,18 @@
 """Notices writes that autograd's version counters miss: those of fused optimizers, `.data` and NumPy."""
 
 import ctypes
+import weakref
 from collections.abc import Sequence
 
 import torch
 import xxhash
 from torch import Tensor
 
+from tightfit.device import buffers
 from tightfit.device.backends import HOST, backend_of, is_host
 
 _EXACT_IN_SINGLE = (1 << 24) - 3  # a prime
+_FLAG_BYTES = 256  # the smallest buffer; sizes double from here, so that there are few
 
 
 def fingerprints(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
@@ -45,9 +48,14 @@ class Flags:
     """Truth values on their way from a device to the host."""
 
     def __init__(self, values: Tensor) -> None:
-        backend = backend_of(values.device)
-        self._values = values.to(HOST, non_blocking=True)
-        self._arrived = None if backend.is_host else backend.current_stream().record_event()
+        device = values.device
+        self._values, self._arrived = values, None
+        if not is_host(device):
+            buffer = buffers.borrow(max(_FLAG_BYTES, 1 << values.nbytes.bit_length()), device)
+            self._values = buffer[: values.nbytes].view(values.dtype).view(values.shape)
+            self._values.copy_(values, non_blocking=True)
+            self._arrived = backend_of(device).current_stream().record_event()
+            weakref.finalize(self, buffers.give_back, buffer, device, self._arrived)
 
     def read(self, wait: bool) -> list[bool] | None:
         """None if they have not arrived."""

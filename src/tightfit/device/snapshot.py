@@ -38,11 +38,6 @@ def copy_values(target: torch.Tensor, source: torch.Tensor, non_blocking: bool =
     target.copy_(source, non_blocking=non_blocking)
 
 
-def staging_buffer(nbytes: int, device: torch.device) -> torch.Tensor:
-    """Return host bytes through which to copy to or from `device`."""
-    return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=backend_of(device).has_streams)
-
-
 def settle(tensors: Iterable[torch.Tensor]) -> None:
     """Wait for all queued work on the tensors' devices: other threads use other streams."""
     for device in {tensor.device for tensor in tensors}:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tightfit._torch import tree_leaves
-from tightfit.device.staging import pinned_bytes_for
+from tightfit.device.buffers import pinned_bytes_for
 from tightfit.zero import gradients
 from tightfit.zero.collectives import Team, gather_bytes, reduction_bytes
 from tightfit.zero.kinds import Kind, StateForecast
