@@ -9,6 +9,8 @@ from pathlib import Path
 
 from tightfit.device.sizes import format_size
 from tightfit.planner.outlook import Outlook
+from tightfit.report import page
+from tightfit.report.content import Charts, MemorySample
 
 _MOST_ROWS = 20
 
@@ -53,14 +55,17 @@ class Plan:
 
         The suffix chooses between one self-contained page (`.html`) and a picture (`.svg`, `.png`, `.pdf`).
         """
-        from tightfit.report.page import write
-
-        write(self, Path(path))
+        page.write(self, Path(path))
 
     def _repr_html_(self) -> str:
-        from tightfit.report.page import fragment
+        return page.fragment(self)
 
-        return fragment(self)
+    def _charts(self) -> Charts:
+        timeline = [
+            MemorySample(phase, start_seconds, usage.by_name())
+            for phase, start_seconds, usage in self._outlook.timeline()
+        ]
+        return Charts(self.budget, self.peak, self.seconds, timeline, self._outlook.curve())
 
     @property
     def _slowdown(self) -> float:

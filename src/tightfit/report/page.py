@@ -5,7 +5,7 @@ import importlib.util
 from collections.abc import Sequence
 from pathlib import Path
 
-from tightfit.planner.plan import Plan
+from tightfit.report.content import Reportable
 
 _SUFFIXES = (".html", ".svg", ".png", ".pdf")
 _NO_MATPLOTLIB = "drawing a plan needs matplotlib: pip install 'tightfit[report]'"
@@ -45,7 +45,9 @@ def check(path: Path, argument: str) -> None:
         raise ImportError(_NO_MATPLOTLIB)
 
 
-def write(plan: Plan, path: Path, title: str = "tightfit plan", lines: Sequence[str] | None = None) -> None:
+def write(
+    plan: Reportable, path: Path, title: str = "tightfit plan", lines: Sequence[str] | None = None
+) -> None:
     """`lines` take the place of the plan's own summary."""
     check(path, "Plan.plot: path")
     if path.suffix.lower() == ".html":
@@ -55,7 +57,7 @@ def write(plan: Plan, path: Path, title: str = "tightfit plan", lines: Sequence[
         path.write_bytes(_drawn(plan, path.suffix.lower()[1:]))
 
 
-def fragment(plan: Plan, lines: Sequence[str] | None = None) -> str:
+def fragment(plan: Reportable, lines: Sequence[str] | None = None) -> str:
     if _can_draw():
         document = _drawn(plan, "svg").decode()
         picture = document[document.index("<svg") :]
@@ -71,7 +73,7 @@ def _row(tag: str, cells: Sequence[str]) -> str:
     return "<tr>" + "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in cells) + "</tr>\n"
 
 
-def _drawn(plan: Plan, format: str) -> bytes:
+def _drawn(plan: Reportable, format: str) -> bytes:
     from tightfit.report.figure import drawn  # matplotlib is an extra
 
-    return drawn(plan, format)
+    return drawn(plan._charts(), format)
