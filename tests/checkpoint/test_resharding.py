@@ -13,7 +13,7 @@ from ranks import shared
 from torch import nn
 
 import tightfit
-from tightfit.checkpoint.layout import Holding, Survey
+from tightfit.checkpoint.layout import ShardMetadata, Survey
 from tightfit.checkpoint.manifest import TensorInfo
 from tightfit.checkpoint.pieces import flat_boxes, whole
 from tightfit.checkpoint.tree import TensorRef
@@ -129,7 +129,7 @@ def test_on_any_number_of_ranks_each_element_is_written_once_by_a_rank_that_has_
         for rank, held in enumerate(holdings):
             start, stop = (count * edge // shards for edge in (rank % shards, rank % shards + 1))
             boxes = list(flat_boxes(whole(shape), start, stop))
-            held[str(key)] = Holding(TensorInfo(torch.float32, shape), boxes, "one mesh")
+            held[str(key)] = ShardMetadata(TensorInfo(torch.float32, shape), boxes, "one mesh")
     survey = Survey([{key: TensorRef(key) for key in held} for held in holdings], holdings)
     layout = survey.layout([{}] * ranks)
 

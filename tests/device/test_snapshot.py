@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tightfit.device.snapshot import Fingerprints, Snapshots, bytes_of
+from tightfit.device.snapshot import Snapshots, TensorHasher, bytes_of
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 
@@ -48,15 +48,15 @@ def test_fingerprints_follow_the_bits_and_not_the_strides(device):
     tensor = torch.zeros(5, 4, device=device)
     tensor[0, 1] = 1
     variants = [tensor, tensor.roll(1), tensor.where(tensor != 0, -0.0)]
-    assert len({Fingerprints().of([variant]) for variant in variants}) == 3
-    assert Fingerprints().of([tensor.T]) == Fingerprints().of([tensor.T.contiguous()])
+    assert len({TensorHasher().of([variant]) for variant in variants}) == 3
+    assert TensorHasher().of([tensor.T]) == TensorHasher().of([tensor.T.contiguous()])
 
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16, torch.float64], ids=str)
 def test_the_sums_that_stand_for_a_gpu_tensor_see_every_flipped_bit(device, dtype):
     data = torch.randint(256, (16,), dtype=torch.uint8, device=device)
-    weighted_sums = Fingerprints().weighted_sums
+    weighted_sums = TensorHasher().weighted_sums
     seen = {tuple(map(int, weighted_sums(data.view(dtype))))}
     for bit in range(128):
         flipped = data.clone()

@@ -12,6 +12,8 @@ _VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
 
 @dataclass(frozen=True)
 class Settings:
+    """How torch's CUDA allocator is configured, and what the user has asked of it."""
+
     expandable: bool
     latest: str  # as it was last given, in the environment or by a call
     ever_given: str

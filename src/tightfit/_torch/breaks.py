@@ -20,7 +20,10 @@ _CacheWrapper = type(functools.cache(print))
 
 @dataclass(frozen=True)
 class Judges:
-    """Each is given code of the user's, and says why it must run eagerly, or None."""
+    """The checks that decide which of the user's code Dynamo must leave uncaptured.
+
+    Each is given code of the user's, and says why it must run eagerly, or None.
+    """
 
     custom_function: Callable[[type], str | None]
     cached_function: Callable[[Any], str | None]

@@ -10,7 +10,7 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
-class Group:
+class ParamGroup:
     """Weights that FSDP2 gathers together. Bytes are of the whole, gathered tensors."""
 
     sharded: list[Any]
@@ -23,6 +23,9 @@ class Group:
     reduces: bool
 
 
+Group = ParamGroup  # the name that runtime/ uses
+
+
 def _dtypes(param: Any, group: Any) -> tuple[torch.dtype, torch.dtype]:
     """The type that a weight is gathered in, and the one that its gradient is summed in."""
     own = param.sharded_param.dtype
@@ -32,7 +35,7 @@ def _dtypes(param: Any, group: Any) -> tuple[torch.dtype, torch.dtype]:
     return gathered, policy.reduce_dtype or (own if since_2_15 else gathered)
 
 
-def groups_in(modules: Sequence[torch.nn.Module]) -> list[Group]:
+def groups_in(modules: Sequence[torch.nn.Module]) -> list[ParamGroup]:
     fsdp = sys.modules.get("torch.distributed.fsdp")
     wrapped: list[Any] = [] if fsdp is None else [m for m in modules if isinstance(m, fsdp.FSDPModule)]
     found = []
@@ -45,7 +48,7 @@ def groups_in(modules: Sequence[torch.nn.Module]) -> list[Group]:
                 (weight.numel(), *dtypes) for weight, *dtypes in sizes if weight.requires_grad
             ]
             found.append(
-                Group(
+                ParamGroup(
                     [p.sharded_param for p in params],
                     [p._unsharded_param for p in params if hasattr(p, "_unsharded_param")],
                     [buffer for p in params for buffer in p.all_gather_outputs],

@@ -14,7 +14,7 @@ from tightfit.checkpoint.errors import CheckpointError, failing_as
 
 
 class SaveHandle:
-    """What `save` returns."""
+    """What `save` returns, to let its caller wait for a background save."""
 
     def __init__(self) -> None:
         self._done = threading.Event()

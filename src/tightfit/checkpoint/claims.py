@@ -35,6 +35,8 @@ _ATTEMPTS = 100
 
 @dataclass(frozen=True)
 class Claim:
+    """One save's or removal's exclusive right to change a folder."""
+
     name: str
     sizes: dict[str, int]  # of the folder's files, once nobody else could change them
     made_at: float  # by time.monotonic

@@ -13,7 +13,7 @@ from tightfit.checkpoint.dtypes import DTYPE_NAMES
 from tightfit.checkpoint.errors import CheckpointError, failing_as, refuse_if
 from tightfit.checkpoint.names import Names, canonical, class_name, is_sharded, kind_of, unwrapped
 from tightfit.checkpoint.pretrained import facts_about
-from tightfit.checkpoint.shares import Share, UnusableTensor, flat_share, share_of
+from tightfit.checkpoint.shares import LocalShards, UnusableTensor, flat_share, share_of
 from tightfit.checkpoint.tree import (
     MAPPINGS,
     MAX_DEPTH,
@@ -30,8 +30,10 @@ MAX_ARRAY_BYTES = 1 << 20
 
 @dataclass(frozen=True)
 class Collected:
+    """One rank's state, split into a tree of plain values and the tensors that the tree refers to."""
+
     state: Any
-    shares: dict[str, Share]
+    shares: dict[str, LocalShards]
     names: Names
 
 
@@ -56,8 +58,10 @@ def collect(state: object) -> Collected:
 
 
 class _Collector:
+    """Walks the user's state, copying its plain values and noting its tensors and what cannot be saved."""
+
     def __init__(self, names: Names) -> None:
-        self.shares: dict[str, Share] = {}
+        self.shares: dict[str, LocalShards] = {}
         self.problems: list[str] = []
         self._names = names
         self._tied: dict[Hashable, TensorRef] = {}

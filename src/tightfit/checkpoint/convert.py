@@ -8,14 +8,14 @@ from tightfit.checkpoint.folders import Folder
 from tightfit.checkpoint.manifest import MANIFEST, DataFile, Manifest
 from tightfit.checkpoint.pieces import Piece, whole
 from tightfit.checkpoint.policies import Policy, apply_policy, description_of
-from tightfit.checkpoint.reader import Reader
-from tightfit.checkpoint.team import Team
+from tightfit.checkpoint.reader import CheckpointReader
+from tightfit.checkpoint.team import RankGroup
 from tightfit.checkpoint.writer import write_checkpoint
 
 Progress = Callable[[int], object]
 
 
-def reshard(reader: Reader, folder: Folder, policy: Policy, progress: Progress) -> None:
+def reshard(reader: CheckpointReader, folder: Folder, policy: Policy, progress: Progress) -> None:
     """Save the reader's checkpoint again under `policy`. `folder` may be the one that it is in."""
     reader.check_files()
     if folder.identity != reader.folder.identity and MANIFEST in folder.sizes():
@@ -28,7 +28,7 @@ def reshard(reader: Reader, folder: Folder, policy: Policy, progress: Progress) 
         return replace(old, id=save_id, policy=description_of(policy), files=files)
 
     files = apply_policy(policy, pieces)
-    write_checkpoint(Team(), folder, files, lambda p: counted(reader.stream(p), progress), manifest_of)
+    write_checkpoint(RankGroup(), folder, files, lambda p: counted(reader.stream(p), progress), manifest_of)
 
 
 def counted(views: Iterable[memoryview], progress: Progress) -> Iterator[memoryview]:

@@ -10,8 +10,8 @@ from tightfit._torch import set_module_versions
 from tightfit.checkpoint.dtypes import can_load, short_name
 from tightfit.checkpoint.errors import failing_as
 from tightfit.checkpoint.pieces import Piece, whole
-from tightfit.checkpoint.reader import Reader, Request
-from tightfit.checkpoint.shares import Share, UnusableTensor, share_of
+from tightfit.checkpoint.reader import CheckpointReader, Request
+from tightfit.checkpoint.shares import LocalShards, UnusableTensor, share_of
 from tightfit.checkpoint.tree import Stateful, TensorRef
 
 Step = tuple[str, Callable[[], object]]  # the entry's key, and what to do to it
@@ -20,7 +20,7 @@ Step = tuple[str, Callable[[], object]]  # the entry's key, and what to do to it
 class Destinations:
     """A load that has been worked out but not carried out. Only `apply` changes the user's objects."""
 
-    def __init__(self, reader: Reader) -> None:
+    def __init__(self, reader: CheckpointReader) -> None:
         self.tensors = reader.manifest.tensors
         self.problems: list[str] = []
         self.mismatches: list[str] = []  # problems only when strict
@@ -77,7 +77,7 @@ class Destinations:
             self._claims[share.identity] = saved.key, path
             self.read(saved.key, share)
 
-    def read(self, key: str, share: Share) -> None:
+    def read(self, key: str, share: LocalShards) -> None:
         self._requests.extend(Request(key, box, target) for box, target in share.parts)
 
     def fresh(self, saved: Any, device: torch.device | None = None) -> Any:
@@ -107,7 +107,7 @@ class Destinations:
         self._reader.fill(self._requests)
         _carry_out(self.after)
 
-    def _equal(self, first: str, second: str, share: Share) -> bool:
+    def _equal(self, first: str, second: str, share: LocalShards) -> bool:
         for box, _ in share.parts:
             streams = (
                 self._reader.stream(Piece(key, share.dtype, share.shape, *box)) for key in (first, second)
@@ -123,7 +123,7 @@ def describe(saved: Any) -> str:
     return f"a saved {saved.kind}" if isinstance(saved, Stateful) else f"a {type(saved).__name__}"
 
 
-def _overlaps_itself(share: Share) -> bool:
+def _overlaps_itself(share: LocalShards) -> bool:
     return any(
         stride == 0 and size > 1
         for _, tensor in share.parts

@@ -8,7 +8,7 @@ class CheckpointError(RuntimeError):
     """A checkpoint could not be saved, found, trusted or loaded. The message names the cause."""
 
 
-class Unreadable(CheckpointError):
+class StorageError(CheckpointError):
     """The storage failed, which says nothing about the file itself."""
 
 

@@ -18,7 +18,7 @@ from tightfit.checkpoint.folders import Folder
 from tightfit.checkpoint.manifest import TensorInfo
 from tightfit.checkpoint.pieces import Piece, whole
 from tightfit.checkpoint.pretrained import ABOUT
-from tightfit.checkpoint.reader import Reader, Request
+from tightfit.checkpoint.reader import CheckpointReader, Request
 from tightfit.checkpoint.shares import host_bytes
 from tightfit.checkpoint.tree import Stateful, TensorRef, as_seen_by, join
 
@@ -43,7 +43,7 @@ class _Output:
 class Export:
     """One module's weights, as whole tensors. Of a PEFT model, only its adapters."""
 
-    def __init__(self, reader: Reader, key: str | None, dtype: torch.dtype | None) -> None:
+    def __init__(self, reader: CheckpointReader, key: str | None, dtype: torch.dtype | None) -> None:
         reader.check_files()
         self._reader, self._dtype = reader, dtype
         varying: dict[Any, list[str]] = {}

@@ -31,6 +31,8 @@ _OTHER_FORMATS = re.compile(r".*\.(pth?|pth\.tar|ckpt|distcp)|optimizer\.bin|lat
 
 @dataclass(frozen=True)
 class _Resumable:
+    """Another tool's checkpoint, from which a run could be resumed."""
+
     name: str
     location: Path | str
     modified_ns: int

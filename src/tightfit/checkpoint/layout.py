@@ -22,8 +22,8 @@ _UNION_LEVELS = {"module": 1, "optimizer": 3}
 
 
 @dataclass(frozen=True, slots=True)
-class Holding:
-    """One rank's `Share` of a tensor, without the data."""
+class ShardMetadata:
+    """One rank's `LocalShards` of a tensor, without the data."""
 
     info: TensorInfo
     boxes: list[Box]
@@ -32,23 +32,27 @@ class Holding:
 
 @dataclass(frozen=True, slots=True)
 class Assignment:
+    """A piece that one rank is to write."""
+
     piece: Piece
     local_key: str  # what the writing rank calls the tensor
 
 
 @dataclass(frozen=True)
-class Layout:
+class CheckpointLayout:
+    """What a checkpoint will hold, and which rank writes each piece of it."""
+
     state: Any
     tensors: dict[str, TensorInfo]
     assignments: list[list[Assignment]]  # by rank
 
 
 class Survey:
-    """What each rank holds."""
+    """Compares what the ranks hold, to find the replicas and decide who writes each piece."""
 
-    def __init__(self, states: Sequence[Any], holdings: Sequence[dict[str, Holding]]) -> None:
+    def __init__(self, states: Sequence[Any], holdings: Sequence[dict[str, ShardMetadata]]) -> None:
         self._states = states
-        self._holders: dict[str, dict[int, Holding]] = defaultdict(dict)
+        self._holders: dict[str, dict[int, ShardMetadata]] = defaultdict(dict)
         for rank, held in enumerate(holdings):
             for key, holding in held.items():
                 self._holders[key][rank] = holding
@@ -62,7 +66,7 @@ class Survey:
                     keys[rank].append(key)
         return keys
 
-    def layout(self, fingerprints: Sequence[dict[str, list[int]]]) -> Layout:
+    def layout(self, fingerprints: Sequence[dict[str, list[int]]]) -> CheckpointLayout:
         tensors: dict[str, TensorInfo] = {}
         renamed: list[dict[str, str]] = [{} for _ in self._states]
         offers: list[tuple[Assignment, list[int]]] = []
@@ -94,10 +98,10 @@ class Survey:
             for state, keys in zip(self._states, renamed, strict=True)
         ]
         state = _merge(dict(enumerate(states)), len(states), union_levels=1)
-        return Layout(state, tensors, _deal(offers, len(states)))
+        return CheckpointLayout(state, tensors, _deal(offers, len(states)))
 
 
-def _is_in_doubt(holdings: list[Holding]) -> bool:
+def _is_in_doubt(holdings: list[ShardMetadata]) -> bool:
     first = holdings[0]
     if any(holding.info != first.info for holding in holdings):
         return True
@@ -107,7 +111,7 @@ def _is_in_doubt(holdings: list[Holding]) -> bool:
     return len(set(boxes)) < len(boxes)
 
 
-def _versions(holders: dict[int, Holding], prints: dict[int, Any]) -> list[list[int]] | None:
+def _versions(holders: dict[int, ShardMetadata], prints: dict[int, Any]) -> list[list[int]] | None:
     """Group the ranks by which tensor they hold under one key. None if that cannot be told."""
     if None in prints.values():
         return [list(holders)]

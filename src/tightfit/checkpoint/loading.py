@@ -11,9 +11,9 @@ from tightfit.checkpoint.destinations import Destinations
 from tightfit.checkpoint.errors import CheckpointError, first_few, refuse_if
 from tightfit.checkpoint.folders import Location, folder_at
 from tightfit.checkpoint.garbage import collector_paused
-from tightfit.checkpoint.reader import Reader
+from tightfit.checkpoint.reader import CheckpointReader
 from tightfit.checkpoint.restore import Restorer
-from tightfit.checkpoint.team import Team, everyone, rank_and_size
+from tightfit.checkpoint.team import RankGroup, everyone, rank_and_size
 from tightfit.checkpoint.tree import as_seen_by
 
 
@@ -29,7 +29,7 @@ def load(path: Location, into: Mapping[Any, Any] | None = None, *, strict: bool 
     any one rank may call it alone. Every fault is a `CheckpointError`.
     """
     pending.finish()
-    team = Team() if into is None else everyone()
+    team = RankGroup() if into is None else everyone()
     job = _Load(team, strict)
     with collector_paused():
         notes = team.agree("load (checking)", lambda: job.check(path, into), job.judge)
@@ -47,7 +47,9 @@ def load(path: Location, into: Mapping[Any, Any] | None = None, *, strict: bool 
 
 
 @dataclass(frozen=True)
-class _Findings:
+class _LoadCheck:
+    """What one rank found when it compared the checkpoint with the objects to load into."""
+
     save_id: str
     problems: list[str]
     mismatches: list[str]
@@ -55,20 +57,22 @@ class _Findings:
 
 
 class _Load:
+    """One rank's part in one load."""
+
     destinations: Destinations
     result: dict[Any, Any]
     _where: str
 
-    def __init__(self, team: Team, strict: bool) -> None:
+    def __init__(self, team: RankGroup, strict: bool) -> None:
         self._team, self._strict = team, strict
 
-    def check(self, path: Location, into: Mapping[Any, Any] | None) -> _Findings:
+    def check(self, path: Location, into: Mapping[Any, Any] | None) -> _LoadCheck:
         pending.raise_unreported()
         if into is not None and not isinstance(into, Mapping):
             raise CheckpointError(
                 f'load: into must be a dict, such as {{"model": model}}, not a {type(into).__name__}'
             )
-        reader = Reader(folder_at(path))
+        reader = CheckpointReader(folder_at(path))
         reader.check_files(self._team.rank, self._team.size)
         manifest, self._where = reader.manifest, str(reader.folder)
         commit.observe(manifest.committed_ns)
@@ -83,9 +87,9 @@ class _Load:
                 f"{first_few(keys)} differed between the {manifest.ranks} ranks that saved {self._where}; "
                 f"rank {rank} of {size} takes the values of rank {rank % manifest.ranks}"
             )
-        return _Findings(manifest.id, to.problems, to.mismatches, to.unexpected)
+        return _LoadCheck(manifest.id, to.problems, to.mismatches, to.unexpected)
 
-    def judge(self, reports: list[_Findings]) -> list[list[str]]:
+    def judge(self, reports: list[_LoadCheck]) -> list[list[str]]:
         if len({report.save_id for report in reports}) > 1:
             raise CheckpointError(
                 f"the ranks opened different checkpoints, of which rank 0's is {self._where}; "

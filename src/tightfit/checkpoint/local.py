@@ -16,6 +16,8 @@ _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EBADF)
 
 
 class LocalFolder:
+    """A checkpoint's folder on a mounted file system."""
+
     is_remote = False
     can_rename = True
 

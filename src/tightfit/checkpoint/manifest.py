@@ -14,7 +14,7 @@ from xxhash import xxh3_64_hexdigest
 
 from tightfit.checkpoint import tree
 from tightfit.checkpoint.dtypes import DTYPE_NAMES, DTYPES
-from tightfit.checkpoint.errors import CheckpointError, Unreadable, failing_as
+from tightfit.checkpoint.errors import CheckpointError, StorageError, failing_as
 from tightfit.checkpoint.folders import Folder
 from tightfit.checkpoint.pieces import Box, Piece, Shape, contains, tiling_fault, whole
 from tightfit.device.sizes import format_size
@@ -37,6 +37,8 @@ _CLAIMED_TIME = re.compile(rb'"committed_ns":\s*(\d{1,19})[,\s]')
 
 @dataclass(frozen=True, slots=True)
 class TensorInfo:
+    """The dtype and the shape of a whole saved tensor."""
+
     dtype: torch.dtype
     shape: Shape
 
@@ -47,6 +49,8 @@ class TensorInfo:
 
 @dataclass(frozen=True, slots=True)
 class StoredPiece:
+    """Where a piece lies in a data file, with the checksums of its bytes."""
+
     piece: Piece
     file: str
     start_byte: int
@@ -55,6 +59,8 @@ class StoredPiece:
 
 @dataclass(frozen=True, slots=True)
 class DataFile:
+    """One safetensors file of a checkpoint, and the pieces in it."""
+
     name: str
     nbytes: int
     header_bytes: int
@@ -64,6 +70,8 @@ class DataFile:
 
 @dataclass(frozen=True, slots=True)
 class Manifest:
+    """A checkpoint's index: its plain values, its tensors, and the files that hold them."""
+
     id: str
     committed_ns: int
     ranks: int
@@ -142,7 +150,7 @@ def _read_json(folder: Folder, sizes: dict[str, int]) -> Any:
         raise CheckpointError(
             f"{where} has {format_size(sizes[MANIFEST])}, over the limit of {format_size(MAX_MANIFEST_BYTES)}"
         )
-    with failing_as(f"cannot read {where}", Unreadable):
+    with failing_as(f"cannot read {where}", StorageError):
         data = folder.read(MANIFEST, MAX_MANIFEST_BYTES if sizes[MANIFEST] else 0)
     # A later version may be checked in another way, so its number comes first.
     claimed = _CLAIMED_VERSION.search(data[:128])

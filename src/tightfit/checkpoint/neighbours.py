@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from tightfit.checkpoint import claims, commit
-from tightfit.checkpoint.errors import CheckpointError, Unreadable
+from tightfit.checkpoint.errors import CheckpointError, StorageError
 from tightfit.checkpoint.folders import Folder
 from tightfit.checkpoint.manifest import MANIFEST, OUR_FILE, peek_commit_time, read_commit_time
 
@@ -46,7 +46,7 @@ def look_at(folder: Folder) -> Entry:
             continue
         try:
             return Entry(folder, sizes, read_commit_time(folder, sizes) if MANIFEST in sizes else None)
-        except Unreadable as error:
+        except StorageError as error:
             entry = Entry(folder, sizes, failure=error)
         except CheckpointError as error:
             # The files' names carry the saver's clock. Their times change with every copy.

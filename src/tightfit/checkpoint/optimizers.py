@@ -24,6 +24,8 @@ _OUR_OWN = ("params", "param_names", "foreach", "fused", "capturable", "differen
 
 
 class OptimizerRestorer:
+    """Works out how one optimizer takes its saved state, without changing it yet."""
+
     def __init__(self, to: Destinations, optimizer: Any, saved: Any, about: Any, path: str) -> None:
         self._to, self._optimizer, self._path = to, optimizer, path
         self._state, self._groups, self._about = saved["state"], saved["param_groups"], about

@@ -70,7 +70,9 @@ class _Batch:
     reads: list[_Read]
 
 
-class Reader:
+class CheckpointReader:
+    """Reads any part of a checkpoint's tensors, and verifies the bytes that it reads."""
+
     def __init__(self, folder: Folder) -> None:
         self.folder = folder
         self._sizes = folder.sizes()
@@ -195,6 +197,9 @@ class Reader:
                     f"{self.folder}/{stored.file} is damaged: bytes {position} to {position + len(block)}, "
                     f"in {stored.piece}, do not match their checksum"
                 )
+
+
+Reader = CheckpointReader  # the name that cli/ imports
 
 
 def _byte_span(piece: Piece, box: Box) -> tuple[int, int]:

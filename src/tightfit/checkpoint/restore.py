@@ -18,6 +18,8 @@ from tightfit.checkpoint.tree import SCALARS, Stateful, TensorRef, join, markers
 
 
 class Restorer:
+    """Works out how each of the user's objects takes its saved state, without changing it yet."""
+
     def __init__(self, destinations: Destinations, into: Mapping[Any, Any]) -> None:
         self._to = destinations
         self._names = Names(into)

@@ -13,14 +13,14 @@ from tightfit.checkpoint.collect import Collected, collect
 from tightfit.checkpoint.errors import CheckpointError, first_few
 from tightfit.checkpoint.folders import Folder, Location, folder_at
 from tightfit.checkpoint.garbage import collector_paused
-from tightfit.checkpoint.layout import Assignment, Holding, Layout, Survey
+from tightfit.checkpoint.layout import Assignment, CheckpointLayout, ShardMetadata, Survey
 from tightfit.checkpoint.manifest import DataFile, Manifest, TensorInfo
 from tightfit.checkpoint.pieces import Box, Piece, contains, part_of
 from tightfit.checkpoint.policies import ByRank, Policy, apply_policy, description_of
 from tightfit.checkpoint.shares import host_bytes, small_parts
-from tightfit.checkpoint.team import Team, everyone
+from tightfit.checkpoint.team import RankGroup, everyone
 from tightfit.checkpoint.writer import write_checkpoint
-from tightfit.device.snapshot import Fingerprints, Snapshots, settle
+from tightfit.device.snapshot import Snapshots, TensorHasher, settle
 
 _snapshots = Snapshots()
 
@@ -58,14 +58,14 @@ class _Save:
     folder: Folder
     _collected: Collected
     _survey: Survey
-    _layout: Layout
+    _layout: CheckpointLayout
     _files: list[list[Piece]]
 
-    def __init__(self, team: Team, policy: Policy, in_handler: bool) -> None:
+    def __init__(self, team: RankGroup, policy: Policy, in_handler: bool) -> None:
         self._team, self._policy, self._in_handler = team, policy, in_handler
         self._data: dict[str, list[tuple[Box, torch.Tensor]]] = defaultdict(list)
 
-    def describe(self, path: Location, state: object) -> tuple[str, Any, dict[str, Holding]]:
+    def describe(self, path: Location, state: object) -> tuple[str, Any, dict[str, ShardMetadata]]:
         pending.raise_unreported()
         if not callable(self._policy) or isinstance(self._policy, type):
             raise CheckpointError(
@@ -76,12 +76,14 @@ class _Save:
         shares = self._collected.shares
         settle(tensor for share in shares.values() for _, tensor in share.parts)
         holdings = {
-            key: Holding(TensorInfo(share.dtype, share.shape), [box for box, _ in share.parts], share.mesh)
+            key: ShardMetadata(
+                TensorInfo(share.dtype, share.shape), [box for box, _ in share.parts], share.mesh
+            )
             for key, share in shares.items()
         }
         return str(self.folder), self._collected.state, holdings
 
-    def survey(self, reports: list[tuple[str, Any, dict[str, Holding]]]) -> list[list[str]]:
+    def survey(self, reports: list[tuple[str, Any, dict[str, ShardMetadata]]]) -> list[list[str]]:
         paths, states, holdings = zip(*reports, strict=True)
         for rank, path in enumerate(paths):
             if path != paths[0]:
@@ -92,8 +94,8 @@ class _Save:
         return self._survey.keys_to_compare()
 
     def fingerprints(self, keys: list[str]) -> dict[str, list[int]]:
-        shares, prints = self._collected.shares, Fingerprints()
-        return {key: [prints.of(small_parts(tensor)) for _, tensor in shares[key].parts] for key in keys}
+        shares, hasher = self._collected.shares, TensorHasher()
+        return {key: [hasher.of(small_parts(tensor)) for _, tensor in shares[key].parts] for key in keys}
 
     def deal(self, fingerprints: list[dict[str, list[int]]]) -> list[list[Assignment]]:
         self._layout = self._survey.layout(fingerprints)

@@ -20,11 +20,11 @@ SCRATCH_BYTES = CHUNK_BYTES + 2 * BLOCK_BYTES
 
 
 class UnusableTensor(Exception):
-    """The message completes a sentence that starts with the tensor's key."""
+    """A tensor cannot be saved or loaded into. The message completes a sentence that starts with its key."""
 
 
 @dataclass(frozen=True, slots=True)
-class Share:
+class LocalShards:
     """Views of live memory, each with its box in a tensor of `shape`. Empty boxes are left out."""
 
     dtype: torch.dtype
@@ -39,17 +39,19 @@ def is_distributed(tensor: torch.Tensor) -> bool:
     return hasattr(tensor, "device_mesh") and hasattr(tensor, "placements")
 
 
-def share_of(tensor: torch.Tensor) -> Share:
+def share_of(tensor: torch.Tensor) -> LocalShards:
     if is_lazy(tensor):
         raise UnusableTensor("belongs to a lazy module that has not run yet; run one forward pass first")
     if is_distributed(tensor):
         return _distributed_share(tensor)
     tensor = _checked(tensor)
     shape = tuple(tensor.shape)
-    return Share(tensor.dtype, shape, [(whole(shape), tensor)] if tensor.numel() else [], _identity(tensor))
+    return LocalShards(
+        tensor.dtype, shape, [(whole(shape), tensor)] if tensor.numel() else [], _identity(tensor)
+    )
 
 
-def flat_share(runs: Sequence[tuple[int, torch.Tensor]], shape: Shape) -> Share:
+def flat_share(runs: Sequence[tuple[int, torch.Tensor]], shape: Shape) -> LocalShards:
     """Return the share made of `runs` of a tensor of `shape`, each with its row-major offset."""
     parts = []
     for start, run in runs:
@@ -60,7 +62,7 @@ def flat_share(runs: Sequence[tuple[int, torch.Tensor]], shape: Shape) -> Share:
             else:
                 head, run = run.view(-1).tensor_split([prod(box[1])])
                 parts.append((box, head.view(box[1])))
-    return Share(runs[0][1].dtype, shape, parts)
+    return LocalShards(runs[0][1].dtype, shape, parts)
 
 
 def host_bytes(tensor: torch.Tensor) -> Iterator[memoryview]:
@@ -107,7 +109,7 @@ def _checked(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach()
 
 
-def _distributed_share(tensor: Any) -> Share:
+def _distributed_share(tensor: Any) -> LocalShards:
     mesh, placements = tensor.device_mesh, tensor.placements
     for index, placement in enumerate(placements):
         if placement.is_partial():
@@ -129,4 +131,4 @@ def _distributed_share(tensor: Any) -> Share:
             raise UnusableTensor(f"has a shard of shape {list(local.shape)}, not the {list(box[1])} declared")
         if local.numel():
             parts.append((box, local))
-    return Share(tensor.dtype, shape, parts, (_identity(local), shape, placements), ranks)
+    return LocalShards(tensor.dtype, shape, parts, (_identity(local), shape, placements), ranks)

@@ -22,11 +22,15 @@ Answer = TypeVar("Answer")
 
 @dataclass(frozen=True)
 class _Failure:
+    """An error on one rank, in a form that can be sent to the others."""
+
     message: str
 
 
 @dataclass(frozen=True)
-class Team:
+class RankGroup:
+    """The ranks of one save or load, which finish each stage together or all raise."""
+
     rank: int = 0
     size: int = 1
     group: Any = None
@@ -124,12 +128,12 @@ def rank_and_size() -> tuple[int, int]:
     return 0, 1
 
 
-def everyone() -> Team:
+def everyone() -> RankGroup:
     """Return the team of all ranks. Every rank must call this at the same point."""
-    return Team() if rank_and_size()[1] == 1 else _team_of(dist.group.WORLD)
+    return RankGroup() if rank_and_size()[1] == 1 else _team_of(dist.group.WORLD)
 
 
 @lru_cache(maxsize=1)
-def _team_of(world: object) -> Team:
+def _team_of(world: object) -> RankGroup:
     with failing_as("cannot reach the other ranks, which must all call save or load"):
-        return Team(*rank_and_size(), dist.new_group(backend="gloo"))
+        return RankGroup(*rank_and_size(), dist.new_group(backend="gloo"))

@@ -11,13 +11,13 @@ from tightfit.checkpoint.errors import failing_as
 from tightfit.checkpoint.folders import Folder
 from tightfit.checkpoint.manifest import DataFile, Manifest
 from tightfit.checkpoint.pieces import Piece
-from tightfit.checkpoint.team import Team
+from tightfit.checkpoint.team import RankGroup
 
 _FILES_AT_ONCE = 2
 
 
 def write_checkpoint(
-    team: Team,
+    team: RankGroup,
     folder: Folder,
     files: Sequence[Sequence[Piece]],
     source: Source,

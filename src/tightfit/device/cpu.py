@@ -15,6 +15,8 @@ _HEADROOM = 0.08  # of what is free, left for malloc and for other programs
 
 
 class Cpu(Backend):
+    """The backend for training on the CPU, whose memory is the process's own."""
+
     fits = True
     is_host = True
     compiles = False

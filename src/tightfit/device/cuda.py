@@ -38,6 +38,8 @@ _SUSTAINED_FLOPS, _SUSTAINED_BYTES = 0.7, 0.85  # shares of the peak
 
 
 class Cuda(Backend):
+    """The backend for one NVIDIA GPU."""
+
     fits = True
     records_graphs = True
     widens_products = True

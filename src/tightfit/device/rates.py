@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Rates:
+    """A device's speeds, from which the time of an operator is estimated."""
+
     flops_per_ns: float  # in single-precision matrix products
     half_flops_per_ns: float
     bytes_per_ns: float

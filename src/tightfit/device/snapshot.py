@@ -44,8 +44,8 @@ def settle(tensors: Iterable[torch.Tensor]) -> None:
         backend_of(device).synchronize()
 
 
-class Fingerprints:
-    """Numbers that tell apart tensors with different bits. An instance holds 8 MiB on each GPU it meets.
+class TensorHasher:
+    """Hashes tensors, to tell apart those with different bits. An instance holds 8 MiB on each GPU it meets.
 
     A GPU's tensors are summed where they are: copying a whole model to the host on every rank, to
     learn that the copies are equal, would cost more than the save.

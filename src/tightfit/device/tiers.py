@@ -28,6 +28,8 @@ _FILE_SAMPLE_BYTES = 1 << 18
 
 @dataclass(frozen=True)
 class Extent:
+    """A run of bytes in one slab of a tier's pool."""
+
     slab: int
     start: int
     nbytes: int

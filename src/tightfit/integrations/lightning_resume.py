@@ -24,6 +24,8 @@ _REQUEUED = re.compile(r"hpc_ckpt_([0-9]+)\.ckpt")
 
 
 class CommittedOnly(_CheckpointConnector):
+    """Lightning's checkpoint connector, changed so that it never resumes from an unfinished save."""
+
     trainer: Any
 
     @property

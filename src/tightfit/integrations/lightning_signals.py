@@ -24,6 +24,8 @@ _NOTICES = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM, signal.SIGHUP, signa
 
 
 class HeldSignals(_SignalConnector):
+    """Lightning's signal connector, changed so that all ranks run a handler after the same step."""
+
     trainer: Any  # it gets `callbacks` from another connector, so mypy does not know of them
 
     def __init__(self, trainer: Trainer) -> None:

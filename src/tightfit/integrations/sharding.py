@@ -21,7 +21,10 @@ _OPTIONS = [
 
 
 class Sharding:
-    """`owner` names the class in errors, and `clipping` is its library's own setting for clipping."""
+    """Calls `shard` on behalf of a training library, with the settings that its user gave.
+
+    `owner` names the class in errors, and `clipping` is its library's own setting for clipping.
+    """
 
     def __init__(self, options: Mapping[str, Any] | None, owner: str, clipping: str) -> None:
         if options is not None and not isinstance(options, Mapping):

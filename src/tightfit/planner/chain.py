@@ -41,6 +41,8 @@ class Call:
 
 @dataclass(frozen=True)
 class Chain:
+    """A training step as the planner sees it: its calls in order, and the limits on offloading."""
+
     calls: tuple[Call, ...]
     link_bytes_per_ns: float | None = None  # None: nothing can be offloaded
     host_bytes: int | None = None  # the most that may be offloaded; None: any amount
@@ -51,6 +53,8 @@ class Chain:
 
 
 class Offload(Enum):
+    """Whether a group's saved tensors leave the device, and whether the step waits for the copies."""
+
     NONE = 0
     OVERLAPPED = 1  # copied out during the next call's forward, and back during its backward
     BLOCKING = 2  # the step waits for both copies, which therefore take no room

@@ -11,7 +11,7 @@ from tightfit.planner.search import Search
 from tightfit.planner.simulate import Outcome, simulate
 
 
-class _Point(NamedTuple):
+class _Candidate(NamedTuple):
     """A schedule that a search has found, with the search's own figures for it."""
 
     ns: float
@@ -29,7 +29,7 @@ class Planner:
         self.chain = chain
         self._host_bytes = math.inf if chain.host_bytes is None else chain.host_bytes
         self._outcomes: dict[Schedule, Outcome] = {}
-        self._schedules: dict[_Point, tuple[Schedule, Outcome]] = {}
+        self._schedules: dict[_Candidate, tuple[Schedule, Outcome]] = {}
         self.unconstrained = keep_everything(chain)
         self.fastest = self.unconstrained if only is None else self._within_host(only)
         self._forced = only is not None
@@ -50,16 +50,18 @@ class Planner:
             found = self._first_within(self._limited, room_bytes)
         return None if found is None else self._played(found)[0]
 
-    def _first_within(self, points: list[_Point], room_bytes: int) -> _Point | None:
-        likely = (point for point in points if point.need - self._slack <= room_bytes)
-        return next((point for point in likely if self._played(point)[1].peak_bytes <= room_bytes), None)
+    def _first_within(self, candidates: list[_Candidate], room_bytes: int) -> _Candidate | None:
+        likely = (candidate for candidate in candidates if candidate.need - self._slack <= room_bytes)
+        return next(
+            (candidate for candidate in likely if self._played(candidate)[1].peak_bytes <= room_bytes), None
+        )
 
     @cached_property
     def floor_bytes(self) -> int:
         floor = self.outcome(self.fastest).peak_bytes
-        for point in sorted(self._limited, key=lambda point: point.need):
-            if point.need - self._slack < floor:
-                floor = min(floor, self._played(point)[1].peak_bytes)
+        for candidate in sorted(self._limited, key=lambda candidate: candidate.need):
+            if candidate.need - self._slack < floor:
+                floor = min(floor, self._played(candidate)[1].peak_bytes)
         return floor
 
     @cached_property
@@ -74,28 +76,31 @@ class Planner:
         return any(p.offloaded > self._host_bytes and p.need < self.floor_bytes for p in self._unlimited)
 
     @cached_property
-    def _unlimited(self) -> list[_Point]:
+    def _unlimited(self) -> list[_Candidate]:
         """The fastest first, whatever they offload."""
-        return [] if self._forced else _points_of(Search(self.chain))[::-1]
+        return [] if self._forced else _candidates_of(Search(self.chain))[::-1]
 
     @cached_property
-    def _limited(self) -> list[_Point]:
+    def _limited(self) -> list[_Candidate]:
         """The fastest first, of those that the host has room for."""
-        points, count, limit = self._unlimited, len(self.chain.calls), self._host_bytes
-        if any(point.offloaded > limit for point in points):
+        candidates, count, limit = self._unlimited, len(self.chain.calls), self._host_bytes
+        if any(candidate.offloaded > limit for candidate in candidates):
             # The search starts at the last call, so under one quota for all, late calls would use it up.
             # Even shares also hide copies best. But they rule out one tensor that takes most of the host.
             even = [limit * (count - index) / count for index in range(count)]
             searches = (Search(self.chain, quotas) for quotas in (even, [limit] * count))
-            points = [*points, *itertools.chain.from_iterable(map(_points_of, searches))]
-        return sorted((point for point in points if point.offloaded <= limit), key=lambda point: point[:3])
+            candidates = [*candidates, *itertools.chain.from_iterable(map(_candidates_of, searches))]
+        return sorted(
+            (candidate for candidate in candidates if candidate.offloaded <= limit),
+            key=lambda candidate: candidate[:3],
+        )
 
-    def _played(self, point: _Point) -> tuple[Schedule, Outcome]:
-        if point not in self._schedules:
-            schedule = point.search.schedule(point.number)
-            self._schedules[point] = schedule, self.outcome(schedule)
-            assert self._schedules[point][1].host_bytes <= point.offloaded
-        return self._schedules[point]
+    def _played(self, candidate: _Candidate) -> tuple[Schedule, Outcome]:
+        if candidate not in self._schedules:
+            schedule = candidate.search.schedule(candidate.number)
+            self._schedules[candidate] = schedule, self.outcome(schedule)
+            assert self._schedules[candidate][1].host_bytes <= candidate.offloaded
+        return self._schedules[candidate]
 
     def _within_host(self, schedule: Schedule) -> Schedule:
         """The earliest groups stay away longest, so they go first, and those that find no room stay."""
@@ -106,6 +111,6 @@ class Planner:
         return tuple(groups)
 
 
-def _points_of(search: Search) -> list[_Point]:
+def _candidates_of(search: Search) -> list[_Candidate]:
     figures = zip(search.times, search.needs, search.offloaded, strict=True)
-    return [_Point(ns, need, moved, search, number) for number, (ns, need, moved) in enumerate(figures)]
+    return [_Candidate(ns, need, moved, search, number) for number, (ns, need, moved) in enumerate(figures)]

@@ -30,6 +30,8 @@ class Usage(NamedTuple):
 
 
 class Sample(NamedTuple):
+    """What memory holds at one time in the step."""
+
     phase: str
     start_seconds: float
     usage: Usage
@@ -37,6 +39,8 @@ class Sample(NamedTuple):
 
 @dataclass(frozen=True)
 class Outlook:
+    """Works out, on request, a plan's memory over the step and its step time at other budgets."""
+
     planner: Planner
     schedule: Schedule
     resident: Usage

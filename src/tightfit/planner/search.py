@@ -63,6 +63,8 @@ class _Groups:
 
 
 class Search:
+    """Finds the schedules of one chain that trade memory for time best."""
+
     def __init__(self, chain: Chain, quotas: Sequence[float] | None = None) -> None:
         """`quotas`: for each call, the most that the groups from there on may offload together."""
         self._chain = chain

@@ -33,6 +33,8 @@ class Moment(NamedTuple):
 
 @dataclass(frozen=True)
 class Outcome:
+    """The peak memory and the time of a schedule, as the simulator found them."""
+
     peak_bytes: int
     ns: int
     peak: Moment
@@ -90,6 +92,8 @@ def _check(chain: Chain, schedule: Schedule) -> None:
 
 
 class _Player:
+    """Plays a schedule one call at a time, counting the bytes that are held and the time that passes."""
+
     def __init__(self, chain: Chain) -> None:
         self.chain = chain
         self.held: dict[_Item, int] = {}

@@ -20,6 +20,8 @@ _LARGEST_TENSOR = 4096
 
 
 class Common:
+    """Saves and loads the optimizer state that belongs to no parameter."""
+
     def __init__(self, family: Family) -> None:
         self._family = family
         self._initial = {place: dict(values) for place, values in self._places().items()}

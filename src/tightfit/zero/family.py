@@ -14,6 +14,8 @@ from torch.optim import Optimizer
 
 
 class Family:
+    """The wrapped optimizer, together with any optimizers inside it."""
+
     def __init__(self, optimizer: Optimizer) -> None:
         self.outer = optimizer
         self.members: dict[str, Optimizer] = {}  # by the prefix of their state's names, such as "base."

@@ -64,6 +64,8 @@ class _Sizes:
 
 
 class Accountant:
+    """Counts the memory that a sharded optimizer holds now, and predicts what it will hold."""
+
     def __init__(
         self, team: Team, kind: Kind, partition: Partition, share: Share, reducer: Reducer | LocalGradients
     ) -> None:

@@ -34,6 +34,8 @@ _LAYOUTS = ("auto", "whole", "ordered", "slices")
 
 @dataclass(frozen=True)
 class Kind:
+    """How the wrapped optimizer's work may be divided among ranks and buckets."""
+
     layout: str
     known: bool  # one of torch's own classes; a subclass may have changed anything
 

@@ -33,7 +33,9 @@ class Lent:
 
 
 class Loan:
-    """`gradient_of` gives what a part's `.grad` should be. `whole_share` calls see every parameter that
+    """Lends this rank's weights and gradients to the wrapped optimizer for the length of one call.
+
+    `gradient_of` gives what a part's `.grad` should be. `whole_share` calls see every parameter that
     the optimizer has on this rank; the others see one bucket.
     """
 

@@ -25,7 +25,10 @@ from tightfit.zero.update import Updater
 
 
 class Methods:
-    """`meet` returns once every rank has come to write weights, and raises if one has gone on without."""
+    """Runs the wrapped optimizer's methods other than `step` on this rank's share.
+
+    `meet` returns once every rank has come to write weights, and raises if one has gone on without.
+    """
 
     def __init__(self, updater: Updater, meet: Callable[[], None]) -> None:
         self._updater, self._meet = updater, meet
@@ -45,20 +48,20 @@ class Methods:
                 return method()
         share.begin()
         loan, parts = Loan(share, _gradient_as_it_is, whole_share=True), list(share.proxies)
-        watch, result, failure = _Watch(name, refuses_steps=updater.team.size > 1), None, None
+        tracker, result, failure = _WriteTracker(name, refuses_steps=updater.team.size > 1), None, None
         with torch.no_grad():
             try:
-                with loan.lending(parts, loan.fetch(parts)) as lent, watch.over(lent):
+                with loan.lending(parts, loan.fetch(parts)) as lent, tracker.over(lent):
                     result = method()
-                    watch.written |= {each.part.param for each in lent if each.rebound}
+                    tracker.written |= {each.part.param for each in lent if each.rebound}
             except Exception as error:
                 failure = error
             finally:
                 loan.finish()
-            if watch.written or loan.dropped or self._some_rank_cannot_tell():
+            if tracker.written or loan.dropped or self._some_rank_cannot_tell():
                 self._meet()
                 share.version += 1
-                torch.autograd.graph.increment_version(list(updater.conclude(loan, watch.written, failure)))
+                torch.autograd.graph.increment_version(list(updater.conclude(loan, tracker.written, failure)))
         if failure is not None:
             raise failure
         return result
@@ -94,7 +97,7 @@ def _gradient_as_it_is(part: Part) -> Tensor | None:
     return None if part.param.grad is None else gradients.read(part).view(part.shape)
 
 
-class _Watch(TorchDispatchMode):
+class _WriteTracker(TorchDispatchMode):
     """Notes which weights a method writes. Version counters would miss writes through `.data`."""
 
     def __init__(self, name: str, refuses_steps: bool) -> None:
@@ -105,7 +108,7 @@ class _Watch(TorchDispatchMode):
         self._gradients: set[int] = set()
         self._read_gradients = False
 
-    def over(self, lent: list[Lent]) -> "_Watch":
+    def over(self, lent: list[Lent]) -> "_WriteTracker":
         for each in lent:
             for address in _addresses(each.weights):
                 self._weights[address] = each.part.param

@@ -17,7 +17,9 @@ _LONGEST_AXIS = 6
 
 
 class Miniature:
-    """The gradients of the `poisoned` parameters are NaN. With `widen`, half-precision parameters become
+    """A copy of the optimizer on tiny parameters, for trial steps.
+
+    The gradients of the `poisoned` parameters are NaN. With `widen`, half-precision parameters become
     fp32, as their master weights would be.
     """
 

@@ -44,6 +44,8 @@ _SHARED = "_tightfit_shared"  # marks an error that has reached the other ranks
 
 @dataclass
 class _Round:
+    """The progress of averaging one backward pass's gradients."""
+
     queue: deque[Bundle]
     # Fixed at the start, so that a gradient dropped after a failed backward gets none of that round.
     holdings: dict[Tensor, Holding]

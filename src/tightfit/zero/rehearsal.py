@@ -39,6 +39,8 @@ Weights = dict[Tensor, Tensor]
 
 @dataclass(frozen=True)
 class Findings:
+    """What trial steps have shown about how an unknown optimizer can be sharded."""
+
     wants_closure: bool = False  # evaluating the closure beforehand does not give the same step
     refusal: str | None = None
 
@@ -88,6 +90,8 @@ def _refusal(name: str, kind: Kind, team: Team, failure: Exception | None) -> st
 
 
 class _Trial:
+    """Steps tiny copies of an optimizer, plain and sharded, to see whether their results agree."""
+
     def __init__(self, family: Family, kind: Kind, bundles: Sequence[Bundle], team: Team) -> None:
         self._family, self._kind, self._bundles, self._team = family, kind, bundles, team
         self._start: Weights = {}
@@ -163,16 +167,16 @@ class _Trial:
         ]
 
     def _train(self, copy: Miniature, step: Callable[[Any], object]) -> None:
-        watch = _Watch()
+        detector = _RandomnessDetector()
         with _isolated(self._team.device), torch.no_grad():
             before = _random_state()
             if callable(train := getattr(copy.optimizer, "train", None)):
                 train()  # a schedule-free optimizer refuses to step otherwise
             for number in range(_STEPS):
                 copy.advance()
-                with nullcontext() if number else watch:
+                with nullcontext() if number else detector:
                     step(copy.evaluate)
-            self.draws |= watch.draws or _random_state() != before
+            self.draws |= detector.draws or _random_state() != before
 
     @staticmethod
     def _far(found: Tensor, expected: Tensor, start: Tensor) -> bool:
@@ -181,10 +185,15 @@ class _Trial:
 
 
 class _Communicates(BaseException):
-    """Not an `Exception`, so that neither the optimizer nor the trial takes it for a failure."""
+    """Stops a trial step that calls a collective.
+
+    It is not an `Exception`, so that neither the optimizer nor the trial takes it for a failure.
+    """
 
 
-class _Watch(TorchDispatchMode):
+class _RandomnessDetector(TorchDispatchMode):
+    """Notes whether a trial step draws random numbers, and stops it if it communicates."""
+
     draws = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -18,6 +18,8 @@ def device_of(groups: Groups) -> torch.device:
 
 
 class Roster:
+    """The parameters of a sharded optimizer, checked, named and in the same order on every rank."""
+
     def __init__(self, model: nn.Module | None, groups: Groups) -> None:
         if model is not None and not isinstance(model, nn.Module):
             raise TypeError(f"shard: model must be an nn.Module, not a {type(model).__name__}")

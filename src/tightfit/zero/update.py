@@ -24,6 +24,8 @@ from tightfit.zero.share import Share
 
 
 class Updater:
+    """Runs the optimizer's step on this rank's share, and gathers the new weights on every rank."""
+
     def __init__(
         self, team: Team, share: Share, bundles: Sequence[Bundle], kind: Kind, overlap: bool
     ) -> None:
