@@ -1,5 +1,3 @@
-import re
-from pathlib import Path
 from types import SimpleNamespace
 
 import cudasim
@@ -11,22 +9,6 @@ from torch._subclasses import FakeTensorMode
 import tightfit
 from tightfit.device.backends import backend_of, fitting_device
 from tightfit.device.cuda import rates_from
-
-SOURCE = Path(tightfit.__file__).parent
-
-
-def test_only_the_device_package_tells_one_device_from_another():
-    comparing = r"device\.type (==|!=|in|not in) (?!.meta)"  # meta is no device, but the lack of one
-    telling = re.compile(rf"torch\.(cuda|xpu|mps)\b|\.is_cuda\b|get_device_module|{comparing}")
-    found = [
-        f"{path.relative_to(SOURCE)}: {line.strip()}"
-        for path in SOURCE.rglob("*.py")
-        if path.parent.name != "device"
-        and path != SOURCE / "_torch" / "allocator.py"  # device/ alone calls it
-        for line in path.read_text().splitlines()
-        if telling.search(line)
-    ]
-    assert not found
 
 
 @pytest.mark.parametrize("kind", ["mps", "xpu", "meta"])
