@@ -119,7 +119,10 @@ class Backend:
         torch.accelerator.reset_peak_memory_stats(self.device)
 
     def host_buffer(self, nbytes: int) -> Tensor:
-        """Host bytes that the device can copy to and from while it computes. All pinned memory comes from here."""
+        """Host bytes that the device can copy to and from while it computes.
+
+        All pinned memory comes from here. `buffers` makes small or short-lived uses of it cheap.
+        """
         return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=self.has_streams)
 
     # Streams

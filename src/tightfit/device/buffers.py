@@ -17,7 +17,7 @@ _ALIGNMENT_BYTES = 512
 _SLAB_BYTES = 1 << 20
 _SMALL_BYTES = _SLAB_BYTES // 16
 
-# By device and size, oldest first. A deque needs no lock, which a finalizer or a signal handler could not take.
+# By device and size, oldest first. A deque needs no lock, on which a finalizer could deadlock.
 _idle: dict[tuple[torch.device, int], deque[tuple[Tensor, torch.Event | None]]] = defaultdict(deque)
 
 
@@ -49,7 +49,7 @@ def borrowed(nbytes: int, device: torch.device) -> Iterator[Tensor]:
 
 
 class HostArena:
-    """Makes long-lived pinned tensors, of which the small ones share a slab that goes with the last of them."""
+    """Makes long-lived pinned tensors. Small ones share a slab, which is freed with the last of them."""
 
     def __init__(self, device: torch.device) -> None:
         self._backend = backend_of(device)

@@ -9,7 +9,8 @@ from matplotlib.figure import Figure
 from tightfit.device.sizes import format_size
 from tightfit.report.content import Charts
 
-# One for each kind of memory, in order. After Okabe and Ito, so that colour-blind readers can tell them apart.
+# One for each kind of memory, in order.
+# After Okabe and Ito, so that colour-blind readers can tell them apart.
 _COLOURS = ("#0072b2", "#56b4e9", "#999999", "#009e73", "#e69f00", "#f0e442")
 _BUDGET_COLOUR = "#c02a00"
 _OPTIMIZER_SHARE = 0.04  # of the width, for a step whose time is not estimated
