@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 import torch
 from torch import Tensor
 
-from tightfit.device.backends import backend_of
+from tightfit.device.backends import backend_of, is_host
 
 _ALIGNMENT_BYTES = 512
 _SLAB_BYTES = 1 << 20
@@ -30,6 +30,8 @@ def borrow(nbytes: int, device: torch.device) -> Tensor:
             return buffer
         idle.appendleft((buffer, last_copy))
     with torch.inference_mode(False):  # the next borrower may write to it outside that mode
+        if is_host(device):  # nothing to pin, and transposing is slower from `host_buffer`'s huge pages
+            return torch.empty(nbytes, dtype=torch.uint8, device="cpu")
         return backend_of(device).host_buffer(nbytes)
 
 
