@@ -16,10 +16,18 @@ import tightfit
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+GUIDE = ROOT / "docs" / "out-of-memory.md"  # its examples build on each other
+
+
+def examples_in(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S)
+
+
 EXAMPLES = {
     f"{page.name}-{number}": code
     for page in PAGES
-    for number, code in enumerate(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S), 1)
+    if page != GUIDE
+    for number, code in enumerate(examples_in(page), 1)
 }
 
 
@@ -67,6 +75,17 @@ def test_an_example_runs_and_leaves_the_model_whole(name, tmp_path):
         tightfit.save("after", {"model": names["model"]})  # which waits for a save in the background
         with torch.no_grad():
             assert names["model"](**names["batch"]).loss.isfinite()
+
+
+def test_the_guide_goes_from_a_refusal_to_a_step_that_fits(capsys):
+    names, printed = {}, []
+    for code in examples_in(GUIDE):
+        exec(code, names)
+        printed.append(capsys.readouterr().out)
+    _, refusal, plan, floor = printed
+    assert "but the budget is 200.0 MiB" in refusal and 'pass outputs=["loss"]' in refusal
+    assert "in a budget of 200.0 MiB" in plan and "tile by" in plan
+    assert floor.startswith("peak") and floor.endswith("[]\n")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
