@@ -21,7 +21,8 @@ from measure import DEVICE
 
 import tightfit
 from tightfit.runtime.governor import Governor
-from tightfit.runtime.scheduler import Scheduler
+from tightfit.runtime.history import History
+from tightfit.runtime.meter import Meter
 from tightfit.variants.variant import Traced
 
 
@@ -89,8 +90,8 @@ def shapes():
     batches = [workloads.tokens(model, 4, length) for length in lengths]
     for batch in batches[:10]:
         step(model, batch)
-    deciding = ((Governor, name) for name in ("admit", "after_forward", "before_backward"))
-    with Stopwatch((Scheduler, "bound"), *deciding) as planning:
+    deciding = ((Governor, name) for name in ("expect", "admit", "check_forward", "plan_backward"))
+    with Stopwatch((History, "sized"), (Meter, "measure"), *deciding) as planning:
         total = measure.wall_seconds(lambda: [step(model, batch) for batch in batches[10:]])
     new = len(set(lengths[10:]) - set(lengths[:10]))
     print(f"planning: {planning.seconds / total:.1%} of {total:.0f} s, with {new} new lengths in 200 steps")

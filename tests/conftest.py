@@ -4,7 +4,7 @@ import cudasim
 import pytest
 import torch
 
-from tightfit.runtime.ledger import ledger_of
+from tightfit.runtime.scope import ledger_of
 
 # Test workers run side by side, and the models are too small to gain from threads.
 torch.set_num_threads(1)

@@ -17,9 +17,9 @@ from fuzz.shrink import shrink
 from fuzz.templates import expand, listed
 from fuzz.workers import outcomes
 
-from tightfit.runtime import node
+from tightfit.executor import node
 
-SEEDS = [201, 216, 227, 233, 245, 248, 250, 299, 304, 316, 326, 335]
+SEEDS = [201, 216, 227, 233, 245, 248, 250, 299, 304, 316, 335, 799]
 SMALL = Program(
     width=16,
     dtype="float32",

@@ -164,3 +164,13 @@ def test_flags(command):
         action = parser._option_string_actions[flag]
         assert (action.nargs, action.default) == (count, default), flag
         assert action.choices is None or (choices and set(choices) <= set(action.choices)), flag
+
+
+def test_the_classes_that_the_pickle_of_a_fitted_model_names():
+    options = pkgutil.resolve_name("tightfit.runtime.options:Options")
+    budget = pkgutil.resolve_name("tightfit.runtime.room:Budget")
+    model = torch.nn.Linear(2, 2)
+    model.forward = object.__new__(pkgutil.resolve_name("tightfit.api:_Forward"))
+    model.forward.__setstate__((None, model, options(budget(1 << 20), *[None] * 5, False), False))
+    model(torch.ones(2)).sum().backward()
+    assert tightfit.plan_of(model).budget == 1 << 20

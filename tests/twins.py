@@ -6,7 +6,7 @@ import dataclasses
 import torch
 
 import tightfit
-from tightfit.runtime.room import Budget
+from tightfit.memory.budget import Budget
 
 
 def relative_error(actual, expected):
@@ -51,7 +51,7 @@ def both(model, twin, work, seed=0, tolerance=1e-4, captured=True):
     and under `budget="min"` it must have saved some of the memory that it could.
     """
     state = tightfit.api._state(model, "both")
-    steps = state.steps
+    steps = state.history.steps
     results, states = [], []
     for each in (model, twin):
         torch.manual_seed(seed)
@@ -62,9 +62,11 @@ def both(model, twin, work, seed=0, tolerance=1e-4, captured=True):
         assert_close(ours, theirs, tolerance, f"result {position}")
     assert torch.equal(*states), "the generator is not where eager leaves it"
     assert_same_state(model, twin, tolerance)
-    if captured and (state.steps > steps or any(weight.grad is not None for weight in twin.parameters())):
+    if captured and (
+        state.history.steps > steps or any(weight.grad is not None for weight in twin.parameters())
+    ):
         assert tightfit.stats_of(model).compiles, f"nothing was captured: {eager_reasons(model)}"
-    if state.steps > steps and state.options.budget.least:
+    if state.history.steps > steps and state.options.budget.least:
         plan = tightfit.plan_of(model)
         assert plan.floor == plan.unconstrained or actions(model) - {"keep", "eager"} or offloaded(plan)
     return results[0]

@@ -12,8 +12,8 @@ with _versions.naming_what_is_missing():
     from tightfit.checkpoint.pieces import Piece
     from tightfit.checkpoint.policies import ByRank, MaxShardSize
     from tightfit.checkpoint.saving import save
+    from tightfit.memory.budget import BudgetError
     from tightfit.planner.plan import Plan
-    from tightfit.runtime.errors import BudgetError
     from tightfit.zero.optimizer import ShardedOptimizer, shard
 
 __all__ = [

@@ -12,17 +12,31 @@ from torch.optim import Optimizer
 from tightfit import _torch
 from tightfit._versions import check_torch
 from tightfit.capture import marks
+from tightfit.integrations.switches import left_to_the_planner
 from tightfit.planner.plan import Plan
-from tightfit.runtime.fitted import EagerRegion, Fitted
+from tightfit.runtime import frontend
+from tightfit.runtime.explain import described
+from tightfit.runtime.fitted import Fitted
 from tightfit.runtime.options import Options
 from tightfit.runtime.stand_in import StandIn, stand_in_of
-from tightfit.runtime.trial import foresee
 
 Target = TypeVar("Target", bound=Callable[..., Any])
+
+frontend.adapters.append(left_to_the_planner)
+
+
+@dataclass(frozen=True)
+class EagerRegion:
+    """A place in the user's code that was not captured."""
+
+    where: str
+    why: str
 
 
 @dataclass(frozen=True)
 class Stats:
+    """What a fitted model has done so far."""
+
     captures: int  # graphs that Dynamo has handed over
     compiles: int  # distinct segments that were traced
     plans: int
@@ -103,19 +117,19 @@ def _found(fitted: Any, function: str) -> StandIn:
 
 
 def _state(fitted: Any, function: str) -> Fitted:
-    state = _found(fitted, function).fitted
-    assert state is not None
-    return state
+    found = _found(fitted, function).frontend
+    assert found is not None
+    return found.fitted
 
 
 def plan_of(fitted: Any) -> Plan:
     """The plan of the latest step."""
-    verdict = _state(fitted, "plan_of").verdict
-    if verdict is None:
+    plan = _state(fitted, "plan_of").history.plan
+    if plan is None:
         raise RuntimeError(
             "plan_of: there is no plan before the first backward; plan_for gives one in advance"
         )
-    return verdict.plan()
+    return described(plan)
 
 
 def plan_for(fitted: Any, /, *args: Any, **kwargs: Any) -> Plan:
@@ -125,17 +139,17 @@ def plan_for(fitted: Any, /, *args: Any, **kwargs: Any) -> Plan:
         BudgetError: If no plan fits.
     """
     stand_in = _found(fitted, "plan_for")
+    assert stand_in.frontend is not None
     with torch.enable_grad():
-        return foresee(_state(fitted, "plan_for"), stand_in.work(args, kwargs))
+        return stand_in.frontend.foresee(stand_in.invocation(args, kwargs))
 
 
 def stats_of(fitted: Any) -> Stats:
     """Counters, and the code that could not be captured."""
     state = _state(fitted, "stats_of")
     regions = [EagerRegion(where, why) for where, why in state.regions.items()]
-    return Stats(
-        len(state.graphs), state.scheduler.library.compiles, state.scheduler.plans, state.steps, regions
-    )
+    history = state.history
+    return Stats(state.captures, history.library.compiles, state.solver.plans, history.steps, regions)
 
 
 def release(fitted: Any) -> None:

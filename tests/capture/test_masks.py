@@ -8,7 +8,7 @@ from twins import both, twins
 
 import tightfit
 from tightfit.capture import masks
-from tightfit.capture.masks import Kind, classify
+from tightfit.capture.masks import MaskKind, classify
 
 LOWER = torch.ones(6, 6, dtype=torch.bool).tril()
 PADDED = LOWER & (torch.arange(6) < 4)
@@ -21,16 +21,16 @@ def additive(mask, blocked=-torch.inf):
 @pytest.mark.parametrize(
     ("mask", "kind"),
     [
-        (torch.ones(2, 1, 6, 6, dtype=torch.bool), Kind.OPEN),
-        (LOWER.expand(2, 4, 6, 6), Kind.CAUSAL),
-        (additive(LOWER), Kind.CAUSAL),
-        (additive(LOWER, -5.0), Kind.OTHER),
-        (torch.stack([LOWER, PADDED]), Kind.OTHER),
-        (LOWER[:4], Kind.OTHER),
+        (torch.ones(2, 1, 6, 6, dtype=torch.bool), MaskKind.OPEN),
+        (LOWER.expand(2, 4, 6, 6), MaskKind.CAUSAL),
+        (additive(LOWER), MaskKind.CAUSAL),
+        (additive(LOWER, -5.0), MaskKind.OTHER),
+        (torch.stack([LOWER, PADDED]), MaskKind.OTHER),
+        (LOWER[:4], MaskKind.OTHER),
     ],
 )
 def test_classify(mask, kind):
-    assert classify([mask, LOWER]) == (kind, Kind.CAUSAL)
+    assert classify([mask, LOWER]) == (kind, MaskKind.CAUSAL)
 
 
 def test_one_graph_follows_the_values_of_its_mask():
@@ -56,7 +56,7 @@ def test_a_mask_that_follows_from_sizes_is_classified_once_for_each(monkeypatch)
     monkeypatch.setattr(masks, "classify", lambda found: kinds.extend(classify(found)) or (kinds[-1],))
     for length in (3, 4, 8, 4, 8):
         both(model, twin, lambda each, length=length: each(models.random(2, 2, length, 16)).backward())
-    assert kinds == [Kind.CAUSAL, Kind.CAUSAL, Kind.OTHER]
+    assert kinds == [MaskKind.CAUSAL, MaskKind.CAUSAL, MaskKind.OTHER]
 
 
 def test_a_traced_model_runs_attention_without_a_dense_mask():

@@ -12,7 +12,7 @@ from tightfit.device.fingerprints import Flags
 from tightfit.device.graphs import Recorder
 from tightfit.device.link import link_rate
 from tightfit.device.staging import Staging
-from tightfit.runtime.parcel import Parcel
+from tightfit.memory.offload import OffloadHandle
 
 pytestmark = pytest.mark.cuda
 GPU = torch.device("cuda", 0)
@@ -31,11 +31,11 @@ def tier(request, tmp_path):
 def test_storages_leave_and_return_while_their_memory_goes_to_other_uses(tier):
     tier.reserve(300_000)
     tensors = [values(count) for count in (100_000, 33, 70_000)]
-    parcel = Parcel(tier, [tensor.untyped_storage() for tensor in tensors])
-    parcel.finish_leaving()
+    handle = OffloadHandle(tier, [tensor.untyped_storage() for tensor in tensors])
+    handle.finish_leaving()
     assert not any(tensor.untyped_storage().nbytes() for tensor in tensors)
     values(100_000, start=5)
-    parcel.finish_returning()
+    handle.finish_returning()
     assert all(torch.equal(tensor, values(len(tensor))) for tensor in tensors)
     assert tier.pool_bytes <= 1.01 * 4 * 170_033
 
@@ -46,10 +46,10 @@ def test_another_stream_reuses_host_memory_only_after_it_has_been_read():
     for start, stream in enumerate(streams):
         with stream:
             results.append(values(100_000, start))
-            parcel = Parcel(tier, [results[-1].untyped_storage()])
-            parcel.finish_leaving()
-            parcel.finish_returning()
-            del parcel
+            handle = OffloadHandle(tier, [results[-1].untyped_storage()])
+            handle.finish_leaving()
+            handle.finish_returning()
+            del handle
     torch.cuda.synchronize()
     assert tier.pool_bytes < 500_000
     assert all(torch.equal(result, values(100_000, start)) for start, result in enumerate(results))

@@ -14,7 +14,7 @@ from torch.nn import functional as F
 from twins import both, rebudget, twins
 
 import tightfit
-from tightfit.runtime.ledger import ledger_of
+from tightfit.runtime.scope import ledger_of
 
 
 @pytest.fixture(params=["min", None])

@@ -189,3 +189,79 @@ def test_a_second_derivative_through_a_traced_function_is_eagers_or_refused():
         assert "fit: create_graph=True must run" in str(error)
     else:  # where Dynamo does not trace it
         torch.testing.assert_close(ours, second_derivative(forward))
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_an_operator_in_place_keeps_the_layout_that_its_pure_form_would_change(compile):
+    def forward(net, x):
+        x = x + net.layers[0].bias
+        return x.masked_fill_(x[..., :1] > 0, 0.5), nn.functional.dropout(x, 0.5)
+
+    def work(model):
+        outputs = model(models.random(12, 4, 16).transpose(0, 1))
+        outputs[0].square().sum().backward()
+        return outputs[0], torch.tensor(outputs[0].stride()), None if compile else outputs[1]
+
+    model, twin = twins(models.Net(forward, depth=1), "min", compile=compile)
+    if compile:  # Inductor draws other masks
+        assert work(model)[1].tolist() == [16, 64, 1]
+    else:
+        both(model, twin, work)
+
+
+@pytest.mark.parametrize("hooked", ["a weight", "a tensor in forward", "an output"])
+def test_a_hook_on_a_branch_that_the_loss_ignores_is_not_called(hooked):
+    def forward(net, x):
+        side = net.layers[0](x)
+        if hooked == "a tensor in forward":
+            side.register_hook(lambda gradient: gradient * 2)
+        return x * net.layers[1].bias, side.sin()
+
+    def work(model):
+        if hooked == "a weight":
+            model.layers[0].bias.register_hook(lambda gradient: gradient * 2)
+        used, unused = model(models.rows())
+        if hooked == "an output":
+            unused.register_hook(lambda gradient: gradient * 2)
+        used.sum().backward()
+
+    both(*twins(models.Net(forward, depth=2), "min"), work)
+
+
+class Unchanged(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -gradient
+
+
+def test_an_unused_view_that_autograd_has_given_up_on(tmp_path):
+    def forward(net, x):
+        x = net.through(x) * 2
+        view = torch.compiler.disable(Unchanged.apply)(x)
+        with torch.no_grad():
+            x.clamp_(-0.1, 0.1)
+        torch._dynamo.graph_break()
+        return net.through(x).sum(), [view]
+
+    model, twin = twins(models.Net(forward, depth=2), "min", offload=tmp_path)
+    both(model, twin, lambda each: each(models.rows(256))[0].backward())
+
+
+def test_a_second_derivative_after_a_gradient_that_forward_took():
+    def forward(net, x):
+        x = net.layers[0](x)
+        torch._dynamo.graph_break()
+        other, inner = x.cos(), x.sin().sum()
+        torch._dynamo.graph_break()
+        return (torch.autograd.grad(inner, x)[0] * other).sum()
+
+    def work(model):
+        loss = model(models.rows())
+        (first,) = torch.autograd.grad(loss, model.layers[0].weight, create_graph=True)
+        first.square().sum().backward()
+
+    both(*twins(models.Net(forward, depth=1), "min"), work)

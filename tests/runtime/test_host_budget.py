@@ -8,8 +8,8 @@ from twins import actions, both, twins
 
 import tightfit
 from tightfit.device import host
-from tightfit.runtime.limits import HostLimit, Staged
-from tightfit.runtime.room import Budget
+from tightfit.memory.budget import Budget
+from tightfit.memory.limits import HostLimit, Staged
 
 MiB, GiB = 1 << 20, 1 << 30
 ROWS = 1 << 14  # so that each layer's output takes 1 MiB

@@ -32,7 +32,7 @@ def offloaded_bytes(model):
 
 
 def tier_of(model):
-    return tightfit.api._state(model, "test").tier(CPU)
+    return tightfit.api._state(model, "test").memory.tier(CPU)
 
 
 def with_views(net, x):

@@ -14,7 +14,7 @@ from torch.nn import functional as F
 from twins import assert_close, both, rebudget, twins
 
 import tightfit
-from tightfit.runtime.ledger import ledger_of
+from tightfit.runtime.scope import ledger_of
 
 
 def forward(net, x):
@@ -143,7 +143,9 @@ def test_two_thousand_mixed_steps_leave_nothing_behind(tmp_path):
                 loss.backward()
         del loss
         gc.collect()
-        return len(gc.get_objects()), tightfit.api._state(model, "test").tier(batches[0].device).pool_bytes
+        return len(gc.get_objects()), tightfit.api._state(model, "test").memory.tier(
+            batches[0].device
+        ).pool_bytes
 
     (objects, pool), (objects_later, pool_later) = steps(96), steps(2000)
     assert objects_later <= objects + 100

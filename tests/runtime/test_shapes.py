@@ -11,7 +11,7 @@ from twins import actions, assert_same_state, both, eager_reasons, rebudget, twi
 
 import tightfit
 from tightfit._torch.dynamo import LIMITS_RECAPTURES
-from tightfit.runtime import fitted, scheduler
+from tightfit.runtime import frontend, history, solver
 
 
 def batch(size, length):
@@ -49,8 +49,8 @@ def test_random_shapes_take_few_captures_and_stay_within_the_budget(sizes, most_
 
 
 def test_forgetting_a_size_does_not_harm_a_forward_in_flight(monkeypatch):
-    monkeypatch.setattr(scheduler, "_SIZES", 2)
-    monkeypatch.setattr(scheduler, "_PLANNERS", 1)
+    monkeypatch.setattr(history, "_SIZES", 2)
+    monkeypatch.setattr(solver, "_PLANNERS", 1)
 
     def work(model):
         losses = [model(models.rows(rows)).square().mean() for rows in range(100, 108)]
@@ -64,7 +64,7 @@ def test_forgetting_a_size_does_not_harm_a_forward_in_flight(monkeypatch):
     not LIMITS_RECAPTURES, reason="this torch has no count for each model, so there is no limit"
 )
 def test_running_out_of_recaptures_keeps_the_budget_and_says_so(monkeypatch):
-    monkeypatch.setattr(fitted, "_RECAPTURES", 2)
+    monkeypatch.setattr(frontend, "_RECAPTURES", 2)
     model, twin = twins(models.Net(lambda net, x, name: net.through(x) * len(name), depth=16), "300KiB")
     for name in "a", "bb", "ccc":
         both(model, twin, lambda each, name=name: each(models.rows(16), name).sum().backward())

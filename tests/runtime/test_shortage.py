@@ -74,7 +74,7 @@ def test_wherever_a_segment_runs_out_the_step_has_eagers_result_or_is_refused(fa
     both(model, twin, step, tolerance=2e-3)
     passes, refusals = failing(), 0
     for number in range(1, passes + 1):
-        tightfit.api._state(model, "test")._limits.clear()  # or each try would start lower
+        tightfit.api._state(model, "test").memory.limits.clear()  # or each try would start lower
         failing(number)
         try:
             both(model, twin, step, tolerance=2e-3)

@@ -155,3 +155,50 @@ def test_a_function_that_begins_on_the_cpu_and_goes_on_on_a_gpu():
     (expected,) = torch.autograd.grad(forward(x), x)
     tightfit.fit(forward, "4GiB", compile=False)(x).backward()
     torch.testing.assert_close(x.grad, expected)
+
+
+def two_in_flight(model):
+    model.zero_grad()
+    (model(models.rows(256)) + model(models.rows(256, 1))).backward()
+
+
+def shrinking(net, x):
+    net.layers[1].weight.data.mul_(0.9)
+    return net.through(x).square().mean()
+
+
+def renormed(net, x):
+    net.layers[1].weight.data = net.layers[1].weight.data * 0.9
+    return net.through(x).square().mean()
+
+
+def power_iteration(net, x):
+    weight, u = net.layers[1].weight, net.layers[0].bias
+    u.data = nn.functional.normalize(weight.data @ u.data, dim=0)
+    return (net.through(x) / u.dot(weight @ u)).square().mean()
+
+
+@pytest.mark.parametrize("budget", ["min", "1GiB"])
+@pytest.mark.parametrize("forward", [shrinking, renormed, power_iteration])
+def test_a_forward_that_writes_through_data_while_another_is_in_flight(forward, budget):
+    model, twin = twins(models.Net(forward, depth=4), budget)
+    for _ in range(2):
+        both(model, twin, two_in_flight)
+
+
+@pytest.mark.parametrize("budget", ["min", "1GiB"])
+@pytest.mark.parametrize("target", ["an output", "a weight"])
+@pytest.mark.parametrize("bound", [0.01, 100])
+def test_a_write_through_data_after_a_graph_break_is_refused_if_it_changes_values(target, bound, budget):
+    def forward(net, x):
+        x = net.through(x).tanh()
+        torch._dynamo.graph_break()
+        (x if target == "an output" else net.layers[2].weight).data.clamp_(-bound, bound)
+        return x.sum()
+
+    model, twin = twins(models.Net(forward, depth=4), budget)
+    if bound == 100:
+        both(model, twin, lambda each: each(models.rows(256)).backward())
+    else:
+        with pytest.raises(RuntimeError, match=r"overwritten through \.data"):
+            model(models.rows(256)).backward()

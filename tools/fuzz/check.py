@@ -16,12 +16,16 @@ from fuzz.eager import eager_log
 from fuzz.program import load
 from fuzz.rounding import jittered_logs
 from tightfit.api import Stats
-from tightfit.runtime.room import Budget
+from tightfit.memory.budget import Budget
 
 _AMPLE = 1 << 32
 _REFUSALS = 6
-# Errors that docs/limits.md promises in place of eager's result.
-_DOCUMENTED = re.compile("fit: create_graph=True must run")
+# Errors that the docs promise in place of eager's result, each with the code that may cause it.
+_DOCUMENTED = {
+    "fit: create_graph=True must run": "create_graph=True",
+    "fit: the gradient of .* overwritten through .data": r"\.data\b",
+    "fit: backward recomputes .* which was": r"loop\.inputs\[\d\]\.|self\.w\d+(\.data)?\.(clamp|mul)_",
+}
 
 
 @dataclass

@@ -23,7 +23,7 @@ from torch.autograd import Function
 from torch.utils.checkpoint import checkpoint
 
 import tightfit
-from tightfit.runtime.room import Budget
+from tightfit.memory.budget import Budget
 
 D, V, DTYPE = {width}, 200, torch.{dtype}
 BUDGETS = {budgets}

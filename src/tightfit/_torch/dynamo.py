@@ -2,7 +2,7 @@
 
 import collections
 import inspect
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -21,21 +21,31 @@ _EVERY_GUARD = {
     "skip_guards_on_constant_func_defaults": False,
     "use_recursive_dict_tags_for_guards": False,
 }
+_SETTINGS = {
+    "optimize_ddp": False,  # segments already let communication overlap backward
+    "suppress_errors": True,  # it logs them, and the code runs eagerly and is listed
+    "specialize_float": False,  # one that changes becomes an input
+    "trace_numpy": False,  # or NumPy's draws would come from torch's generator
+    "allow_unspec_int_on_nn_module": True,
+    "capture_scalar_outputs": False,
+    "capture_dynamic_output_shape_ops": False,
+    "accumulated_recompile_limit": 1 << 30,
+}
 
 
 class Dynamo:
     """Dynamo with its own settings, recompile count and memory of sizes, in force only during a call."""
 
-    def __init__(
-        self, function: Callable[..., Any], backend: Callable[..., Any], judges: Judges, **settings: Any
-    ) -> None:
+    def __init__(self, function: Any, backend: Any, judges: Judges, skipped: set[Any], captures: int) -> None:
+        """`skipped` are logging functions to leave out. No function gets more than `captures` graphs."""
         from torch._dynamo import config
 
         options: dict[str, Any] = {"isolate_recompiles": True} if LIMITS_RECAPTURES else {}
-        if not LIMITS_RECAPTURES:
-            # Without isolation every fitted model of one class draws on the same count.
-            settings["recompile_limit"] = settings["accumulated_recompile_limit"]
-        self._settings = config.patch(_EVERY_GUARD | settings)  # made once: each leaves a context variable
+        own = {"ignore_logging_functions": config.ignore_logging_functions | skipped}
+        # Without isolation every fitted model of one class draws on the same count.
+        limit = {"recompile_limit": captures if LIMITS_RECAPTURES else 1 << 30}
+        # Made once, since each leaves a context variable behind.
+        self._settings = config.patch(_EVERY_GUARD | _SETTINGS | own | limit)
         self._sizes_seen: Any = None
         self._judges, self._is_running = judges, False
         with self._settings:
@@ -83,12 +93,6 @@ class Capture:
         self.cause = failures[-1].strip().partition("\n")[0] if failures else "unknown"
         seen = translator.output.side_effects.keepalive
         self.module_classes = {type(each) for each in seen if isinstance(each, nn.Module)}
-
-
-def dynamo_setting(name: str) -> Any:
-    from torch._dynamo import config
-
-    return getattr(config, name)
 
 
 def unguarded_facts(classes: Iterable[type]) -> Hashable:

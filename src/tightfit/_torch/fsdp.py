@@ -23,9 +23,6 @@ class ParamGroup:
     reduces: bool
 
 
-Group = ParamGroup  # the name that runtime/ uses
-
-
 def _dtypes(param: Any, group: Any) -> tuple[torch.dtype, torch.dtype]:
     """The type that a weight is gathered in, and the one that its gradient is summed in."""
     own = param.sharded_param.dtype

@@ -21,6 +21,8 @@ SETTERS = {
     "_set_grad_enabled",
 }
 FORWARD_MODE = "_enter_dual_level"
+# How Dynamo ends `tensor.data = other`, in one release or another.
+DATA_ASSIGNMENTS = {"_lower_version_count_by_1", "shallow_copy_data_"}
 ASSERTIONS = {"_assert", "_assert_async", "_assert_scalar", "_assert_tensor_metadata", "_check"}
 # They update running statistics without saying so in their schemas.
 BATCH_NORMS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"}

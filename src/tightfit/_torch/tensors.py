@@ -1,5 +1,6 @@
 """Tensors: their storages, versions and subclasses, and nested containers of them."""
 
+import functools
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
@@ -43,6 +44,35 @@ def tensors_using(storage: torch.UntypedStorage) -> int:
 
 def base_of(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
+
+
+def is_differentiable(tensor: Tensor) -> bool:
+    """Autograd gives up on some views once their base has changed, and then raises at a look at them."""
+    try:
+        return tensor.requires_grad and (tensor.is_leaf or tensor.grad_fn is not None)
+    except RuntimeError:
+        return False
+
+
+def keep_none_from_hooks(tensor: Tensor) -> None:
+    """A segment's node leads to all of its inputs, so autograd also calls the hooks of one that gets no
+    gradient, with None. Plain PyTorch would never have come to them.
+    """
+    hooks: Any = tensor._backward_hooks
+    for key, hook in hooks.items() if hooks else ():
+        if not isinstance(hook, _OnlyWithGradient):
+            hooks[key] = _OnlyWithGradient(hook)
+
+
+class _OnlyWithGradient:
+    """A tensor's hook that is not called without a gradient."""
+
+    def __init__(self, hook: Any) -> None:
+        functools.update_wrapper(self, hook)  # torch reads marks on it
+        self._hook = hook
+
+    def __call__(self, gradient: Tensor | None) -> Tensor | None:
+        return None if gradient is None else self._hook(gradient)
 
 
 def hook_count(tensor: Tensor) -> int:

@@ -25,6 +25,8 @@ def _enter(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 
 
 class Entrances:
+    """The functions through which one fitted model's containers are entered."""
+
     def __init__(self) -> None:
         # One for each make of container: if Dynamo gives up on one, it goes on with the others.
         self._functions: dict[tuple[type, ...], Callable[..., Any]] = {}

@@ -20,6 +20,8 @@ def _running(changes: list[int]) -> list[int]:
 
 
 class Cuts:
+    """Finds the places where a run of operations can be cut into segments."""
+
     def __init__(self, ops: Sequence[Op], outputs: Collection[Op], hints: Mapping[Expr, int]) -> None:
         self._ops = ops
         self._readers: dict[Op, list[int]] = {op: [] for op in ops}

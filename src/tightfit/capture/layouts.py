@@ -20,7 +20,9 @@ Order = tuple[int, ...]  # dimensions, from the outermost in memory to the inner
 _SMALL = 4  # sizes up to this stay as they are
 
 
-class _Miniature(NamedTuple):
+class _SmallOperand(NamedTuple):
+    """A small stand-in for an operand, with the same order in memory."""
+
     shape: tuple[int, ...]
     order: Order
     dtype: torch.dtype
@@ -57,7 +59,7 @@ def corrections(operator: Any, args: Any, kwargs: Any, result: Any) -> list[tupl
         if isinstance(item, Tensor):
             sizes, steps = ([hint(n) for n in part] for part in (item.shape, item.stride()))
             has_gaps = all(step > 1 for size, step in zip(sizes, steps, strict=True) if size > 1)
-            return _Miniature(tuple(map(shrunk, sizes)), _order_of(item), item.dtype, has_gaps)
+            return _SmallOperand(tuple(map(shrunk, sizes)), _order_of(item), item.dtype, has_gaps)
         if isinstance(item, (list, tuple)):
             return tuple(map(shrunk, item))
         item = hint(item) if isinstance(item, (torch.SymInt, torch.SymFloat)) else item
@@ -77,7 +79,7 @@ def _without_ones(order: Order, tensor: Tensor) -> Sequence[int]:
 
 
 def _made(item: Any) -> Any:
-    if not isinstance(item, _Miniature):
+    if not isinstance(item, _SmallOperand):
         return list(map(_made, item)) if isinstance(item, tuple) else item
     shape, order = (*item.shape, 1 + item.has_gaps), (*item.order, len(item.order))
     tensor = torch.empty_permuted(shape, order, dtype=item.dtype, device=HOST)[..., 0]

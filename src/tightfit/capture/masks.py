@@ -22,7 +22,9 @@ _WHOLE_ELEMENTS = 1 << 25
 _BANDS = 16
 
 
-class Kind(Enum):
+class MaskKind(Enum):
+    """What a mask turned out to allow: everything, the lower triangle, or something else."""
+
     OPEN = 0
     CAUSAL = 1
     OTHER = 2
@@ -30,6 +32,8 @@ class Kind(Enum):
 
 @dataclass(frozen=True)
 class Probe:
+    """The part of a graph that computes its masks."""
+
     ops: tuple[Op, ...]
     masks: tuple[Op, ...]
 
@@ -73,15 +77,21 @@ def probe_of(graph: Graph) -> Probe:
     return Probe(without_dead([op for op in graph.ops if op in safe], masks), masks)
 
 
-def classify(masks: Sequence[Tensor]) -> tuple[Kind, ...]:
+def classify(masks: Sequence[Tensor]) -> tuple[MaskKind, ...]:
     """The host waits for the device once, however many masks there are."""
     device = main_device(mask.device for mask in masks)
     facts = torch.stack([facts_of(mask).to(device) for mask in masks]).tolist()
     return tuple(kind_from(own, mask.shape) for own, mask in zip(facts, masks, strict=True))
 
 
-def kind_from(facts: Sequence[bool], shape: Sequence[int]) -> Kind:
-    return Kind.OPEN if facts[0] else Kind.CAUSAL if facts[1] and shape[-2] == shape[-1] else Kind.OTHER
+def kind_from(facts: Sequence[bool], shape: Sequence[int]) -> MaskKind:
+    return (
+        MaskKind.OPEN
+        if facts[0]
+        else MaskKind.CAUSAL
+        if facts[1] and shape[-2] == shape[-1]
+        else MaskKind.OTHER
+    )
 
 
 def facts_of(mask: Tensor) -> Tensor:
@@ -108,7 +118,7 @@ def compared(mask: Tensor, lower: Tensor) -> Tensor:
     return torch.stack([allowed.all(), torch.where(lower, allowed, blocked).all()])
 
 
-def specialised(graph: Graph, probe: Probe, kinds: Sequence[Kind]) -> Graph:
+def specialised(graph: Graph, probe: Probe, kinds: Sequence[MaskKind]) -> Graph:
     kind_of = dict(zip(probe.masks, kinds, strict=True))
     renamed: dict[Op, Op] = {}
 
@@ -118,10 +128,10 @@ def specialised(graph: Graph, probe: Probe, kinds: Sequence[Kind]) -> Graph:
     for op in graph.ops:
         args, kwargs = op.args, op.kwargs
         mask = _mask_of(op)
-        if mask is not None and kind_of.get(mask, Kind.OTHER) is not Kind.OTHER:
+        if mask is not None and kind_of.get(mask, MaskKind.OTHER) is not MaskKind.OTHER:
             args, kwargs = (
                 (),
-                {**_arguments(op), "attn_mask": None, "is_causal": kind_of[mask] is Kind.CAUSAL},
+                {**_arguments(op), "attn_mask": None, "is_causal": kind_of[mask] is MaskKind.CAUSAL},
             )
             key, value = _unrepeated(kwargs["key"]), _unrepeated(kwargs["value"])
             if key is not None and value is not None and key.spec.shape[1] == value.spec.shape[1]:  # type: ignore[union-attr]

@@ -12,6 +12,8 @@ from tightfit.device.backends import KINDS
 
 @dataclass(frozen=True)
 class Mode:
+    """The settings under which one operation was captured."""
+
     grad: bool
     autocast: tuple[torch.dtype | None, ...]  # for each kind of device
     attention_kernels: tuple[bool, ...]

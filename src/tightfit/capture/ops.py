@@ -128,7 +128,27 @@ class Op:
 
 
 @dataclass(frozen=True)
+class Ref:
+    """The segment's inputs are numbered first, then its instructions' results."""
+
+    index: int
+
+
+@dataclass(frozen=True)
+class Instruction:
+    """An operation of a segment, whose arguments are `Ref`s."""
+
+    target: Any
+    mode: Mode
+    signature: Any  # the arguments in a form that compares exactly: 1, 1.0 and True differ
+    args: tuple[Any, ...] = field(compare=False)
+    kwargs: dict[str, Any] = field(compare=False)
+
+
+@dataclass(frozen=True)
 class Graph:
+    """One graph of Dynamo's, as operations in the order that they run."""
+
     inputs: tuple[Op, ...]
     constants: dict[Op, Tensor]
     symbols: dict[Expr, int]  # the sizes that segments are traced for, and which input gives each

@@ -55,22 +55,22 @@ def lay_out(
         ops = _with_views_last(ops, eager)
         last_read = {read: index for index, op in enumerate(ops) for read in op.reads}
         last_read.update((op, len(ops)) for op in found_in(graph.outputs, Op))
-        steps: list[_Run | Op] = []
+        steps: list[_Draft | Op] = []
         stop = 0
         parts = dict(zip(ops, itertools.accumulate(op in openers for op in ops), strict=True))
         for (is_eager, _), group in itertools.groupby(ops, lambda op: (op in eager, parts[op])):  # noqa: B023
             members = list(group)
             stop += len(members)
             outputs = [op for op in members if last_read.get(op, -1) >= stop]
-            steps += members if is_eager else [_Run(members, outputs, graph.hints)]
-        more = next(filter(None, (step.misfits() for step in steps if isinstance(step, _Run))), None)
+            steps += members if is_eager else [_Draft(members, outputs, graph.hints)]
+        more = next(filter(None, (step.misfits() for step in steps if isinstance(step, _Draft))), None)
         if more is not None:
             eager.update(more)
         elif whole_nodes:
-            openers = {step.ops[cut] for step in steps if isinstance(step, _Run) for cut in step.forced}
+            openers = {step.ops[cut] for step in steps if isinstance(step, _Draft) for cut in step.forced}
             whole_nodes = False  # tensors that only now pass between programs are not the caller's
         else:
-            return [step.program(cut_at_marks_only) if isinstance(step, _Run) else step for step in steps]
+            return [step.program(cut_at_marks_only) if isinstance(step, _Draft) else step for step in steps]
 
 
 def _with_views_last(ops: list[Op], eager: set[Op]) -> list[Op]:
@@ -88,7 +88,7 @@ def _with_views_last(ops: list[Op], eager: set[Op]) -> list[Op]:
     return [op for op in ops if op not in moved] + last[::-1]
 
 
-class _Run:
+class _Draft:
     """Consecutive operations that may become a program."""
 
     def __init__(self, ops: list[Op], outputs: list[Op], hints: Mapping[Expr, int]) -> None:
@@ -196,3 +196,16 @@ def _name(ops: Sequence[Op]) -> str:
     """The module that holds its heavy operations, or else its last operation."""
     telling = [op for op in ops if op.heavy] or ops[-1:]
     return ".".join(common_module(telling)) or (telling[-1].name if telling else "checkpoint")
+
+
+def last_reads(steps: Sequence[Program | Op], kept: Sequence[Op]) -> list[list[Op]]:
+    """For each step, the values that nothing reads after it."""
+    last = {
+        op: index
+        for index, step in enumerate(steps)
+        for op in (step.inputs if isinstance(step, Program) else (step, *step.reads))
+    }
+    found: list[list[Op]] = [[] for _ in steps]
+    for op in last.keys() - set(kept):
+        found[last[op]].append(op)
+    return found

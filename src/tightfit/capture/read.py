@@ -91,6 +91,8 @@ def read(module: fx.GraphModule, examples: Sequence[Any]) -> Graph:
 
 
 class _Watcher(_torch.TorchDispatchMode):
+    """Notes on an `Op` what the operators that it dispatches to do."""
+
     supports_higher_order_operators = True
 
     def __init__(self, op: Op, corrections: list[tuple[Tensor, layouts.Order]]) -> None:
@@ -105,9 +107,7 @@ class _Watcher(_torch.TorchDispatchMode):
         op.random |= torch.Tag.nondeterministic_seeded in getattr(func, "tags", ())
         op.foreign = op.foreign or _why_only_in_place(op, func, args, written)
         if getattr(func, "namespace", None) != "prim" and func is not torch.ops.aten.detach.default:
-            alone = (
-                torch.Tag.pointwise in getattr(func, "tags", ()) or func is torch.ops.aten._to_copy.default
-            )
+            alone = torch.Tag.pointwise in getattr(func, "tags", ()) or func is _torch.TO_COPY
             op.elementwise = alone and (op.elementwise or not self.calls)
             self.calls += 1
         result = func(*args, **kwargs)
@@ -141,6 +141,11 @@ def _storages(value: Any) -> frozenset[int]:
     return frozenset(_torch.storage_id(t) for t in _torch.tensor_leaves(value) if _torch.has_plain_storage(t))
 
 
+def _mind_unseen_writes(op: Op, storages: Set[int]) -> None:
+    if storages and op.differentiable and any(storages & read.storages for read in op.reads):
+        op.foreign = op.foreign or "it reads a tensor that is changed through .data"
+
+
 def _hooks_on(value: Any) -> int:
     return sum(map(_torch.hook_count, _torch.tensor_leaves(value)))
 
@@ -153,6 +158,8 @@ def _why_backward_must_wait(result: Any, given: Any) -> str | None:
 
 
 class _Reader:
+    """One pass over Dynamo's graph, which builds an `Op` for each call."""
+
     def __init__(self, module: fx.GraphModule) -> None:
         self.module = module
         self.values: dict[fx.Node, Any] = {}  # kept to the end, so that no storage's id is used twice
@@ -168,6 +175,7 @@ class _Reader:
         self.corrections: list[tuple[Tensor, layouts.Order]] = []  # that are yet to be made
         self.superseded: list[Tensor] = []  # kept like `values`
         self.positions: dict[fx.Node, int] = {}
+        self.unseen: set[int] = set()  # the storages of inputs that were written through `.data`
 
     def run(self, examples: dict[fx.Node, Any]) -> Graph:
         first_mode = Mode.current()
@@ -295,7 +303,8 @@ class _Reader:
         op = Op(node.target, Mode.current(), self.named(node.args), dict(self.named(node.kwargs)))
         op.module, op.where = _module_path(node), source_line(node)
         op.asserts = name in _torch.ASSERTIONS or node.target is mark
-        hooks, versions = _hooks_on((args, kwargs)), self.versions_beside((args, kwargs))
+        hooks = _hooks_on((args, kwargs))
+        versions = {s: self.version_of(s) for s in _storages((args, kwargs)) if s in self.sharing}
         if isinstance(node.target, _torch.HigherOrderOperator):
             # Many of them cannot run under a dispatch mode. Dynamo has checked that they change no input.
             value, op.heavy, op.random = call(node.target, args, kwargs), 2, True
@@ -306,8 +315,12 @@ class _Reader:
         op.asserts |= hooked
         # The backward of these norms ignores what they update.
         if "batch_norm" not in name and "instance_norm" not in name:
-            self.note_unseen_writes(op.writes, versions)
+            self.note_unseen({s for s in op.writes if self.version_of(s) == versions.get(s, -1)})
+        if name in _torch.DATA_ASSIGNMENTS:
+            op.asserts, op.foreign = True, "it assigns to .data"
+            self.note_unseen(op.reads[0].storages)
         self.record(node, op, value)
+        _mind_unseen_writes(op, self.unseen)
         if hooked:
             op.foreign = "autograd must see a tensor's hook itself"
         if not isinstance(node.target, _torch.HigherOrderOperator):
@@ -338,16 +351,16 @@ class _Reader:
                 self.ops.append(copy)
                 return
 
-    def versions_beside(self, arguments: Any) -> dict[int, int]:
-        """For the storage of each argument, the version of the tensor that it was made for."""
-        return {s: _torch.version(self.sharing[s][0]) for s in _storages(arguments) if s in self.sharing}
+    def version_of(self, storage: int) -> int | None:
+        """Of the tensor that it was made for."""
+        return _torch.version(self.sharing[storage][0]) if storage in self.sharing else None
 
-    def note_unseen_writes(self, written: frozenset[int], versions: dict[int, int]) -> None:
+    def note_unseen(self, unseen: Set[int]) -> None:
         """After a write through `.data`, eager's backward of an earlier reader sees the new values."""
-        unseen = {s for s in written & versions.keys() if _torch.version(self.sharing[s][0]) == versions[s]}
         for op in self.ops if unseen else ():
-            if op.differentiable and any(unseen & read.storages for read in op.reads):
-                op.foreign = op.foreign or "it reads a tensor that is later changed through .data"
+            _mind_unseen_writes(op, unseen)
+        # The next forward writes to an input again, perhaps before this one's backward.
+        self.unseen |= {s for given in self.inputs for s in given.storages & unseen}
 
     def record(self, node: fx.Node, op: Op, value: Any) -> None:
         numbers = _torch.tree_leaves(tuple(value) if isinstance(value, torch.Size) else value)

@@ -12,6 +12,8 @@ _NORMS = ("layer_norm", "rms_norm")
 
 @dataclass(frozen=True)
 class Rows:
+    """Says how a segment that treats each row by itself can run on some rows at a time."""
+
     inputs: tuple[int, ...]  # those that have rows; so have all the outputs
     tile: Segment  # the same code, for some of the rows
 

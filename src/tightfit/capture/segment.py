@@ -1,16 +1,16 @@
 """A segment: a stretch of a graph with its names taken out, so that repeated layers compare equal."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any
 
 import sympy
 from torch import Tensor, fx
 
-from tightfit._torch.symbols import evaluate
+from tightfit.capture.interpreter import Interpreter
 from tightfit.capture.modes import Mode, changing_modes
-from tightfit.capture.ops import Expr, Op, Scalar, Spec, call, found_in, substituted
+from tightfit.capture.ops import Expr, Instruction, Op, Ref, Scalar, Spec, found_in, substituted
 
 
 @cache
@@ -23,23 +23,9 @@ def sizes_by_symbol(sizes: Sequence[Any]) -> dict[Expr, Any]:
 
 
 @dataclass(frozen=True)
-class Ref:
-    """The segment's inputs are numbered first, then its instructions' results."""
-
-    index: int
-
-
-@dataclass(frozen=True)
-class Instruction:
-    target: Any
-    mode: Mode
-    signature: Any  # the arguments in a form that compares exactly: 1, 1.0 and True differ
-    args: tuple[Any, ...] = field(compare=False)
-    kwargs: dict[str, Any] = field(compare=False)
-
-
-@dataclass(frozen=True)
 class Segment:
+    """The unit that is traced, compiled and planned. Equal ones share all of that work."""
+
     inputs: tuple[Spec, ...]
     code: tuple[Instruction, ...]
     results: tuple[int, ...]
@@ -82,22 +68,12 @@ class Segment:
 
     def run(self, sizes: Sequence[Any], inputs: Sequence[Tensor]) -> list[Tensor]:
         """Run it as eager PyTorch would."""
-        values, symbols = list(inputs), sizes_by_symbol(sizes)
-
-        def value(item: Any) -> Any:
-            if isinstance(item, Scalar):
-                return evaluate(item.expression, symbols)
-            return values[item.index] if isinstance(item, Ref) else item
-
         with changing_modes():
-            mode = None
-            for instruction in self.code:
-                if instruction.mode != mode:
-                    (mode := instruction.mode).set()
-                values.append(
-                    call(instruction.target, *substituted((instruction.args, instruction.kwargs), value))
-                )
-        return [values[index] for index in self.results]
+            given = {Ref(index): tensor for index, tensor in enumerate(inputs)}
+            interpreter = Interpreter(given, sizes_by_symbol(sizes), Mode.current())
+            for index, instruction in enumerate(self.code, len(inputs)):
+                interpreter.values[Ref(index)] = interpreter.result_of(instruction)
+        return [interpreter.values[Ref(index)] for index in self.results]
 
 
 def _signature(arguments: Any) -> Any:

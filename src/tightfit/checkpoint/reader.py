@@ -199,9 +199,6 @@ class CheckpointReader:
                 )
 
 
-Reader = CheckpointReader  # the name that cli/ imports
-
-
 def _byte_span(piece: Piece, box: Box) -> tuple[int, int]:
     """Return where in the piece's bytes `box` starts and ends."""
     width = piece.dtype.itemsize

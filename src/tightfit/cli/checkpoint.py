@@ -16,7 +16,7 @@ from tightfit.checkpoint.export import Export
 from tightfit.checkpoint.folders import folder_at
 from tightfit.checkpoint.manifest import Manifest
 from tightfit.checkpoint.policies import ByRank, MaxShardSize
-from tightfit.checkpoint.reader import Reader
+from tightfit.checkpoint.reader import CheckpointReader
 from tightfit.checkpoint.tree import PerRank, Stateful, TensorRef, markers
 from tightfit.device.sizes import format_size, parse_size
 
@@ -47,7 +47,7 @@ def add_to(commands: Any) -> None:
 
 def inspect(options: argparse.Namespace) -> None:
     """Show what a checkpoint holds, from its manifest alone."""
-    manifest = Reader(folder_at(options.path)).manifest
+    manifest = CheckpointReader(folder_at(options.path)).manifest
     committed = datetime.fromtimestamp(manifest.committed_ns / 1e9, UTC)
     _table(
         [
@@ -77,7 +77,7 @@ def inspect(options: argparse.Namespace) -> None:
 
 def verify(options: argparse.Namespace) -> None:
     """Check every byte against its checksum, and name every damaged file."""
-    reader = Reader(folder_at(options.path))
+    reader = CheckpointReader(folder_at(options.path))
     files, faults = reader.manifest.files, []
     with _bar("verify", _tensor_bytes(reader.manifest)) as bar:
         for file in files:
@@ -92,7 +92,7 @@ def verify(options: argparse.Namespace) -> None:
 
 def reshard(options: argparse.Namespace) -> None:
     """Rewrite a checkpoint in one file, or in files of a given size."""
-    reader, destination = Reader(folder_at(options.path)), folder_at(options.destination)
+    reader, destination = CheckpointReader(folder_at(options.path)), folder_at(options.destination)
     policy = MaxShardSize(options.max_shard_size) if options.max_shard_size else ByRank()
     with _bar("reshard", _tensor_bytes(reader.manifest)) as bar:
         convert.reshard(reader, destination, policy, bar.update)
@@ -102,7 +102,7 @@ def reshard(options: argparse.Namespace) -> None:
 def export(options: argparse.Namespace) -> None:
     """Write one model, or its PEFT adapters, as the files that from_pretrained loads."""
     dtype = getattr(torch, options.dtype) if options.dtype else None
-    job = Export(Reader(folder_at(options.path)), options.key, dtype)
+    job = Export(CheckpointReader(folder_at(options.path)), options.key, dtype)
     destination = folder_at(options.destination)
     with _bar("export", sum(piece.nbytes for piece in job.pieces)) as bar:
         job.write(destination, options.max_shard_size, bar.update)

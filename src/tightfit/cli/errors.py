@@ -11,6 +11,8 @@ class CommandError(Exception):
 
 
 class Parser(argparse.ArgumentParser):
+    """An argument parser that reports a mistake in the command's own way."""
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: error: {message}\n")
 

@@ -10,15 +10,15 @@ import torch
 from torch import Tensor
 
 from tightfit import _torch
-from tightfit._torch.symbols import evaluate
 from tightfit.capture import masks
-from tightfit.capture.ops import Op, Scalar, call, substituted
+from tightfit.capture.interpreter import Interpreter
+from tightfit.capture.ops import Op
 
 _MOST_SEQUENCES = 16
 _MOST_ROWS = 64  # of each, evenly spaced, with the first and the last
 
 
-def sampled_kind(mask: Tensor, recipe: masks.Recipe, real: Callable[[Tensor], Tensor]) -> masks.Kind:
+def sampled_kind(mask: Tensor, recipe: masks.Recipe, real: Callable[[Tensor], Tensor]) -> masks.MaskKind:
     """`real` gives the values of one of the graph's inputs."""
     sampler = _Sampler(mask, recipe, real)
     lower = torch.arange(mask.shape[-1], device=mask.device) <= sampler.rows[:, None]
@@ -27,20 +27,18 @@ def sampled_kind(mask: Tensor, recipe: masks.Recipe, real: Callable[[Tensor], Te
 
 
 class _Sampler:
+    """Computes a mask's operations on demand: whole, or on the sampled rows only."""
+
     def __init__(self, mask: Tensor, recipe: masks.Recipe, real: Callable[[Tensor], Tensor]) -> None:
         self._shape, self._recipe, self._real = mask.shape, recipe, real
         count = mask.shape[-2]
         self.rows = torch.linspace(0, count - 1, min(count, _MOST_ROWS), device=mask.device).round().long()
         self._known: dict[tuple[Op, bool], Any] = {}
 
-    def value_of(self, item: Any, sampled: bool) -> Any:
-        if isinstance(item, Scalar):
-            return evaluate(item.expression, self._recipe.sizes)
-        if not isinstance(item, Op):
-            return item
-        if (item, sampled) not in self._known:
-            self._known[item, sampled] = self._compute(item, sampled)
-        return self._known[item, sampled]
+    def value_of(self, op: Op, sampled: bool) -> Any:
+        if (op, sampled) not in self._known:
+            self._known[op, sampled] = self._compute(op, sampled)
+        return self._known[op, sampled]
 
     def _compute(self, op: Op, sampled: bool) -> Any:
         if sampled and op.target == "expand":
@@ -50,7 +48,8 @@ class _Sampler:
         if op.target is None:
             given = self._recipe.given[op]
             return self._real(given) if isinstance(given, _torch.FakeTensor) else given
-        return call(op.target, *substituted((op.args, op.kwargs), lambda item: self.value_of(item, sampled)))
+        reads = {read: self.value_of(read, sampled) for read in op.reads}
+        return Interpreter(reads, self._recipe.sizes, op.mode).result_of(op)
 
     def _cut(self, value: Any) -> Any:
         if not isinstance(value, Tensor) or value.ndim < 2:

@@ -16,13 +16,13 @@ from tightfit.device.tiers import Tier
 from tightfit.dry.machine import Machine
 from tightfit.dry.masks import sampled_kind
 from tightfit.dry.variants import HollowLibrary
+from tightfit.memory.budget import Budget
+from tightfit.memory.limits import DeviceLimit, Staged
+from tightfit.memory.model import ModelMemory
 from tightfit.planner.plan import Plan
-from tightfit.runtime.fitted import Fitted, Work
-from tightfit.runtime.limits import DeviceLimit, Staged
+from tightfit.runtime.fitted import Fitted
+from tightfit.runtime.frontend import Frontend, Invocation
 from tightfit.runtime.options import Options
-from tightfit.runtime.room import Budget
-from tightfit.runtime.scheduler import Scheduler
-from tightfit.runtime.trial import foresee
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 _LEAST = Budget(1 << 52, least=True)  # however little this machine has free
@@ -68,6 +68,24 @@ class _GivenLimit(DeviceLimit):
         return self.backend.margin.bytes_for(weight_bytes) + self.backend.margin.workspace_bytes
 
 
+class _GivenMemory(ModelMemory):
+    """It answers for the machine that the plan is for."""
+
+    def __init__(self, model: nn.Module, options: Options, machine: Machine) -> None:
+        super().__init__(model, options.offload, options.host_budget)
+        self._tier, self._limit = machine.tier(options.offload), _GivenLimit(backend_of(machine.device))
+        self._host_bytes = options.host_budget.nbytes
+
+    def tier(self, device: torch.device) -> Tier | None:
+        return self._tier
+
+    def limit(self, device: torch.device) -> DeviceLimit:
+        return self._limit
+
+    def offload_bytes(self, staged: Staged, tier: Tier) -> int | None:
+        return self._host_bytes
+
+
 class DryRun(Fitted):
     """It can only be asked for plans. Its budgets are numbers of bytes, the least reachable, or no host's."""
 
@@ -76,12 +94,10 @@ class DryRun(Fitted):
     def __init__(
         self, model: nn.Module, mode: _torch.FakeTensorMode, options: Options, machine: Machine
     ) -> None:
-        super().__init__(model, options)
-        self._forward = model.forward
+        memory = _GivenMemory(model, options, machine)
+        super().__init__(options, memory, HollowLibrary(options.compile, machine, mode))
+        self._forward, self._frontend = model.forward, Frontend(self)
         self.fake_mode, self._asked = mode, options
-        self.scheduler = Scheduler(HollowLibrary(options.compile, machine, mode))
-        self._tier = machine.tier(options.offload)
-        self._limit = _GivenLimit(backend_of(machine.device))
         self._machine = machine
         self._real: dict[int, Callable[[], Tensor]] = {}  # by the id of each fake input
 
@@ -103,26 +119,19 @@ class DryRun(Fitted):
             for position, leaf in enumerate(_torch.tree_leaves((args, kwargs)))
         }
         with self.fake_mode, torch.enable_grad():
-            return foresee(self, Work(self._forward, args, kwargs))
-
-    def tier(self, device: torch.device) -> Tier | None:
-        return self._tier
-
-    def limit(self, device: torch.device) -> DeviceLimit:
-        return self._limit
-
-    def offload_bytes(self, staged: Staged, tier: Tier) -> int | None:
-        return self.options.host_budget.nbytes
+            return self._frontend.foresee(Invocation(self._forward, args, kwargs))
 
     def prepare(self, device: torch.device) -> None:
         """Nothing runs on the device."""
 
-    def kinds_of(self, found: Sequence[Tensor], recipes: Sequence[masks.Recipe]) -> tuple[masks.Kind, ...]:
+    def kinds_of(
+        self, found: Sequence[Tensor], recipes: Sequence[masks.Recipe]
+    ) -> tuple[masks.MaskKind, ...]:
         # For the memory that a real step takes here.
         torch.stack([masks.facts_of(mask) for mask in found])
         return tuple(map(self._kind_of, found, recipes))
 
-    def _kind_of(self, mask: Tensor, recipe: masks.Recipe) -> masks.Kind:
+    def _kind_of(self, mask: Tensor, recipe: masks.Recipe) -> masks.MaskKind:
         try:
             with _torch.without_dispatch_modes():
                 return sampled_kind(mask, recipe, self._values_of)
@@ -132,7 +141,7 @@ class DryRun(Fitted):
                 f"{mask_name} depends on values that only a real step has, so the plan is for a dense mask",
                 stacklevel=1,
             )
-            return masks.Kind.OTHER
+            return masks.MaskKind.OTHER
 
     def _values_of(self, tensor: Tensor) -> Tensor:
         if id(tensor) not in self._real:

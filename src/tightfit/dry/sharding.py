@@ -24,6 +24,8 @@ _DEFAULTS = shard.__kwdefaults__ or {}
 
 @dataclass(frozen=True)
 class _ImaginedGroup:
+    """Stands in for a process group, and only tells a rank and a size."""
+
     number: int
     count: int
 

@@ -11,8 +11,9 @@ from torch.nn import functional
 from tightfit import _torch
 from tightfit._torch.symbols import evaluate
 from tightfit.capture.heads import Head
+from tightfit.capture.ops import Instruction
 from tightfit.capture.rows import Rows
-from tightfit.capture.segment import Instruction, Segment, sizes_by_symbol
+from tightfit.capture.segment import Segment, sizes_by_symbol
 from tightfit.device.backends import backend_of
 from tightfit.device.rates import Rates
 from tightfit.dry.machine import Machine
@@ -20,6 +21,8 @@ from tightfit.variants.library import Library, Menu
 
 
 class HollowLibrary(Library):
+    """A library whose variants compute nothing."""
+
     def __init__(self, compile: bool | None, machine: Machine, mode: _torch.FakeTensorMode) -> None:
         super().__init__(compile)
         self._machine, self._mode = machine, mode
@@ -47,6 +50,8 @@ def _as_on_a_gpu(instruction: Instruction) -> Instruction:
 
 
 class _Hollow:
+    """Has a real variant's costs, and returns empty tensors."""
+
     def __init__(self, variant: Any, menu: Menu, mode: _torch.FakeTensorMode) -> None:
         self._variant, self._menu, self._mode = variant, menu, mode
 

@@ -15,7 +15,6 @@ from typing import Any, NoReturn
 from torch.optim import Optimizer
 
 from tightfit._torch import module_versions, set_module_versions
-from tightfit.api import stats_of
 from tightfit.checkpoint import history
 from tightfit.checkpoint.errors import CheckpointError
 from tightfit.checkpoint.interruptions import refuse_mid_step
@@ -24,6 +23,7 @@ from tightfit.checkpoint.policies import Policy
 from tightfit.checkpoint.saving import save
 from tightfit.integrations.pickles import packed, unpacked
 from tightfit.integrations.sharding import Sharding
+from tightfit.runtime.stand_in import stand_in_of
 from tightfit.zero.optimizer import ShardedOptimizer
 
 try:
@@ -163,13 +163,9 @@ class TightfitStrategy(DDPStrategy):
         return result
 
     def _refuse_idle_budget(self) -> None:
-        if "forward" not in vars(self.lightning_module):  # a fitted part of it may be called in later steps
-            return
-        try:
-            stats = stats_of(self.lightning_module)
-        except ValueError:  # something other than `fit` replaced its forward
-            return
-        if not (stats.captures or stats.eager_regions):
+        stand_in = stand_in_of(self.lightning_module)  # a fitted part of it may be called in later steps
+        fitted = stand_in and stand_in.frontend and stand_in.frontend.fitted
+        if fitted and not (fitted.captures or fitted.regions):
             raise RuntimeError(
                 f"TightfitStrategy: {type(self.lightning_module).__name__} is fitted, but its training_step "
                 "did not call its forward, so the budget does not apply; call self(...) there, or fit the "

@@ -1,1 +1,1 @@
-"""Runs plans: one scope for each forward in flight, one autograd node for each segment call."""
+"""Ties one step together: measure, plan, run, learn. Start reading at `step.py`."""

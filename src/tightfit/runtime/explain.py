@@ -1,144 +1,124 @@
-"""Puts a decision into words: the plan, or the reason that there is none."""
+"""Puts a decision into words: the plan that the user sees, or the reason that there is none."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator
 
 from tightfit.device.sizes import format_size
+from tightfit.memory.budget import BudgetError
+from tightfit.memory.snapshot import MemorySnapshot
 from tightfit.planner.outlook import Outlook, Usage
 from tightfit.planner.plan import Plan, PlannedSegment, listed
-from tightfit.runtime.errors import BudgetError
-from tightfit.runtime.room import Room
-from tightfit.runtime.scheduler import Decision
-from tightfit.runtime.script import Hold
+from tightfit.runtime.policy import StepPlan
+
+_NAME_OUTPUTS = 'pass outputs=["loss"] so that unread outputs, such as logits, need never exist whole'
 
 
-@dataclass(frozen=True)
-class Verdict:
-    """A decision, and the room in which it was made."""
-
-    decision: Decision
-    room: Room
-    gradients: tuple[Hold, ...]
-    step_bytes: int
-    least: bool
-    spilled_bytes: Mapping[int, int] = field(default_factory=dict)  # by the call that made them
-
-    def total(self, step_peak_bytes: int) -> int:
-        return max(self.room.fixed_bytes + self.room.loose_bytes + step_peak_bytes, self.step_bytes)
-
-    def _outlook(self) -> Outlook:
-        room, residents = self.room, self.room.residents
-        named = residents.weights + residents.optimizer_state + residents.gradients
-        resident = Usage(
-            residents.weights,
-            residents.optimizer_state,
-            room.fixed_bytes + room.loose_bytes - named,
-            residents.gradients,
-        )
-        gradients = tuple((nbytes, start, stop) for nbytes, start, stop in self.gradients)
-        return Outlook(self.decision.planner, self.decision.schedule, resident, gradients, self.step_bytes)
-
-    def at_peak(self) -> dict[str, int]:
-        room, peak = self.room, self.decision.outcome.peak
-        usage, call = self._outlook().usage_at(peak), self.decision.planner.chain.calls[peak.call]
-        return {
-            "weights": usage.weights,
-            "gradients": usage.gradients,
-            "optimizer state": usage.optimizer_state,
-            "kept activations": usage.activations,
-            f"{peak.phase} of {call.name}, with outputs": usage.scratch,
-            "other forwards in flight": room.rival_bytes,
-            "CUDA graphs": room.pool_bytes,
-            "outputs of earlier steps": room.loose_bytes,
-            "inputs and other": room.residents.other,
-            "a margin for the allocator": room.margin_bytes,
-        }
-
-    def plan(self) -> Plan:
-        planner, outcome = self.decision.planner, self.decision.outcome
-        segments = []
-        for number, (group, offloaded) in enumerate(
-            zip(self.decision.schedule, outcome.offloaded_bytes, strict=True)
-        ):
-            for index, choice in enumerate(group.options, group.start):
-                call = planner.chain.calls[index]
-                option, last = call.options[choice], index + 1 == group.stop
-                held = sum(v.nbytes for v in call.outputs if not group.span or v.last_reader >= group.stop)
-                held += 0 if group.span else option.saved_bytes
-                ns = (
-                    option.forward_ns + option.backward_ns + (call.options[0].forward_ns if group.span else 0)
-                )
-                moved = offloaded if last else 0
-                span = number if group.span else None
-                segments.append(
-                    PlannedSegment(
-                        call.name,
-                        option.name,
-                        span,
-                        max(0, held - moved),
-                        moved + self.spilled_bytes.get(index, 0),
-                        ns / 1e9,
-                    )
-                )
-        fastest, peak = planner.outcome(planner.unconstrained), self.total(outcome.peak_bytes)
-        at_peak = self.at_peak()
-        if peak > sum(at_peak.values()):
-            at_peak["optimizer.step(), beyond that"] = peak - sum(at_peak.values())
-        return Plan(
-            budget=peak if self.least else self.room.budget,
-            peak=peak,
-            floor=self.total(planner.floor_bytes),
-            unconstrained=self.total(fastest.peak_bytes),
-            seconds=outcome.ns / 1e9,
-            segments=tuple(segments),
-            _unconstrained_seconds=fastest.ns / 1e9,
-            _at_peak=at_peak,
-            _outlook=self._outlook(),
-        )
-
-    def refusal(self, remedies: list[str], partial: bool) -> BudgetError:
-        """For the leanest decision, which still does not fit.
-
-        `partial`: the step has only been seen in part.
-        """
-        needed, parts = self.total(self.decision.outcome.peak_bytes), self.at_peak()
-        if needed == self.step_bytes:
-            weights = parts["weights"]
-            parts = {"weights": weights, "optimizer.step(), with state and gradients": needed - weights}
-        elif self.decision.planner.is_short_of_host:
-            host = format_size(self.room.host_bytes or 0)
-            remedies = [f"raise host_budget, which leaves {host} for offloading", *remedies]
-        return budget_error(self.room, needed, parts, remedies, partial)
-
-
-def budget_error(
-    room: Room, needed: int, parts: dict[str, int], remedies: list[str], partial: bool
-) -> BudgetError:
-    advice = list(remedies)
-    if room.loose_bytes > needed - room.budget:
-        advice.insert(0, "let go of earlier steps' outputs before the next forward")
-    if room.residents.foreseen > needed - room.budget:
-        advice.append("if an optimizer that will not be used is counted, pass the right one as optimizer=")
-    if room.residents.optimizer_state and not room.residents.sharded:
-        advice.append("shard the optimizer's state across ranks or to the host with tightfit.shard")
-    advice.append("use a smaller batch" if room.residents.total < room.budget else "use lower precision")
-    amount, budget = format_size(needed), format_size(room.budget)
-    if amount == budget:
-        amount, budget = f"{needed:,} bytes", f"{room.budget:,} bytes"
-    return BudgetError(
-        f"fit: the step needs {'at least ' if partial else ''}{amount} but the budget is {budget} "
-        f"({listed(parts)}); raise the budget, or {', or '.join(advice)} [{room.out_of_memory}]",
-        room.budget,
-        needed,
+def described(plan: StepPlan) -> Plan:
+    at_peak, fastest, peak = _at_peak(plan), plan.unconstrained, plan.peak_bytes
+    if peak > sum(at_peak.values()):
+        at_peak["optimizer.step(), beyond that"] = peak - sum(at_peak.values())
+    return Plan(
+        budget=peak if plan.least else plan.snapshot.budget,
+        peak=peak,
+        floor=plan.total(plan.planner.floor_bytes),
+        unconstrained=plan.total(fastest.peak_bytes),
+        seconds=plan.outcome.ns / 1e9,
+        segments=tuple(_segments(plan)),
+        _unconstrained_seconds=fastest.ns / 1e9,
+        _at_peak=at_peak,
+        _outlook=_outlook(plan),
     )
 
 
-def shortage_error(room: Room, limit_bytes: int) -> BudgetError:
-    """The allocator ran out within `room.budget`, and no leaner way was left."""
+def _segments(plan: StepPlan) -> Iterator[PlannedSegment]:
+    for number, group in enumerate(plan.schedule):
+        offloaded = plan.outcome.offloaded_bytes[number]
+        for index, choice in enumerate(group.options, group.start):
+            call = plan.planner.chain.calls[index]
+            option, moved = call.options[choice], offloaded if index + 1 == group.stop else 0
+            held = sum(v.nbytes for v in call.outputs if not group.span or v.last_reader >= group.stop)
+            held = max(0, held - moved + (0 if group.span else option.saved_bytes))
+            ns = option.forward_ns + option.backward_ns + (call.options[0].forward_ns if group.span else 0)
+            span = number if group.span else None
+            moved += plan.trace.spilled.get(index, 0)
+            yield PlannedSegment(call.name, option.name, span, held, moved, ns / 1e9)
+
+
+def _outlook(plan: StepPlan) -> Outlook:
+    snapshot, residents = plan.snapshot, plan.snapshot.residents
+    other = snapshot.fixed_bytes + snapshot.loose_bytes - residents.total + residents.other
+    resident = Usage(residents.weights, residents.optimizer_state, other, residents.gradients)
+    gradients = tuple(snapshot.gradients(plan.trace.leaves))
+    return Outlook(plan.planner, plan.schedule, resident, gradients, plan.optimizer_peak_bytes)
+
+
+def _parts(snapshot: MemorySnapshot, gradient_bytes: int, own: dict[str, int]) -> dict[str, int]:
+    return {
+        "weights": snapshot.residents.weights,
+        "gradients": gradient_bytes,
+        "optimizer state": snapshot.residents.optimizer_state,
+        **own,
+        "other forwards in flight": snapshot.rival_bytes,
+        "CUDA graphs": snapshot.pool_bytes,
+        "outputs of earlier steps": snapshot.loose_bytes,
+        "inputs and other": snapshot.residents.other,
+        "a margin for the allocator": snapshot.margin_bytes,
+    }
+
+
+def _at_peak(plan: StepPlan) -> dict[str, int]:
+    peak = plan.outcome.peak
+    usage, call = _outlook(plan).usage_at(peak), plan.planner.chain.calls[peak.call]
+    own = {"kept activations": usage.activations, f"{peak.phase} of {call.name}, with outputs": usage.scratch}
+    return _parts(plan.snapshot, usage.gradients, own)
+
+
+def refusal(leanest: StepPlan, remedies: list[str], partial: bool, returns_all: bool) -> BudgetError:
+    """`partial`: the step has only been seen in part."""
+    needed, parts = leanest.peak_bytes, _at_peak(leanest)
+    if returns_all and any(8 * p.shared_bytes > leanest.outcome.peak_bytes for p in leanest.trace.programs):
+        remedies = [_NAME_OUTPUTS, *remedies]
+    if needed == leanest.optimizer_peak_bytes:
+        weights = parts["weights"]
+        parts = {"weights": weights, "optimizer.step(), with state and gradients": needed - weights}
+    elif leanest.planner.is_short_of_host:
+        host = format_size(leanest.snapshot.host_bytes or 0)
+        remedies = [f"raise host_budget, which leaves {host} for offloading", *remedies]
+    return _error(leanest.snapshot, needed, parts, remedies, partial)
+
+
+def overdrawn(snapshot: MemorySnapshot, own_bytes: int, remedies: list[str]) -> BudgetError:
+    """The forward alone needs too much."""
+    parts = _parts(snapshot, snapshot.residents.gradients, {"forward so far": own_bytes})
+    return _error(snapshot, sum(parts.values()), parts, remedies, partial=True)
+
+
+def _error(
+    snapshot: MemorySnapshot, needed: int, parts: dict[str, int], remedies: list[str], partial: bool
+) -> BudgetError:
+    advice, residents = list(remedies), snapshot.residents
+    if snapshot.loose_bytes > needed - snapshot.budget:
+        advice.insert(0, "let go of earlier steps' outputs before the next forward")
+    if residents.foreseen > needed - snapshot.budget:
+        advice.append("if an optimizer that will not be used is counted, pass the right one as optimizer=")
+    if residents.optimizer_state and not residents.sharded:
+        advice.append("shard the optimizer's state across ranks or to the host with tightfit.shard")
+    advice.append("use a smaller batch" if residents.total < snapshot.budget else "use lower precision")
+    amount, budget = format_size(needed), format_size(snapshot.budget)
+    if amount == budget:
+        amount, budget = f"{needed:,} bytes", f"{snapshot.budget:,} bytes"
+    message = (
+        f"fit: the step needs {'at least ' if partial else ''}{amount} but the budget is {budget} "
+        f"({listed(parts)}); raise the budget, or {', or '.join(advice)} [{snapshot.out_of_memory}]"
+    )
+    return BudgetError(message, snapshot.budget, needed)
+
+
+def shortage(snapshot: MemorySnapshot, limit_bytes: int) -> BudgetError:
+    """The allocator ran out within `snapshot.budget`, and no leaner way was left."""
     return BudgetError(
-        f"fit: the device ran out of memory within a budget of {format_size(room.budget)}, and the step "
+        f"fit: the device ran out of memory within a budget of {format_size(snapshot.budget)}, and the step "
         "could not go on with less; another program may be using the device. The step's gradients may be "
-        f"incomplete, so zero them, and repeat it or use a smaller batch [{room.out_of_memory}]",
+        f"incomplete, so zero them, and repeat it or use a smaller batch [{snapshot.out_of_memory}]",
         limit_bytes,
-        max(room.budget, limit_bytes + 1),
+        max(snapshot.budget, limit_bytes + 1),
     )

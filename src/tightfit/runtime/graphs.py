@@ -1,8 +1,8 @@
-"""Runs one captured graph: its programs through the scope, and the rest in eager PyTorch."""
+"""Runs one captured graph: its programs through the step, and the rest in eager PyTorch."""
 
 from collections.abc import Sequence
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from functools import cached_property, partial
+from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -11,145 +11,166 @@ from tightfit import _torch
 from tightfit._torch.symbols import evaluate
 from tightfit.capture import masks, variables
 from tightfit.capture.heads import with_heads_together
+from tightfit.capture.interpreter import Interpreter, guard_custom_functions
 from tightfit.capture.marks import mark
 from tightfit.capture.ops import Expr, Graph, Op, found_in, restrided
-from tightfit.capture.programs import Program, lay_out
+from tightfit.capture.programs import Program, last_reads, lay_out
 from tightfit.capture.read import Unreadable, drop_checkpoints, read, source_line
-from tightfit.runtime.bound import Bound, SiteUntraceable
-from tightfit.runtime.eager import filled, guard_custom_functions, last_reads, run_eagerly
-from tightfit.runtime.options import Options
-from tightfit.runtime.probing import Prober
-from tightfit.runtime.scope import Scope, overlap
+from tightfit.cuda_graphs.cache import RecordingTerms
+from tightfit.cuda_graphs.replay import GraphReplay
+from tightfit.device.tiers import PinnedTier
+from tightfit.executor.cells import bytes_shown, overlap
+from tightfit.executor.program import SizedProgram
+from tightfit.runtime.fitted import Fitted
+from tightfit.runtime.history import SiteUntraceable
+from tightfit.runtime.masks import Kinds, MaskProber
+from tightfit.runtime.step import Step, run_step
+from tightfit.tracing.regions import EagerRegions
 
-if TYPE_CHECKING:
-    from tightfit.runtime.fitted import Fitted
 
+class _Division:
+    """A graph as a list of parts: programs, and the operations between them that run eagerly."""
 
-class _Layout:
-    def __init__(self, graph: Graph, native: dict[Op, str], options: Options) -> None:
+    def __init__(self, graph: Graph, native: dict[Op, str], fitted: Fitted) -> None:
         self.graph, self.native = graph, native
-        self.steps = lay_out(graph, native, options.budget.given, options.cuda_graphs)
+        self.parts = lay_out(graph, native, fitted.options.budget.given, fitted.options.cuda_graphs)
+        self.programs = [part for part in self.parts if isinstance(part, Program)]
         self.written = {storage for op in graph.ops for storage in op.writes}
-        self.eager = {step for step in self.steps if isinstance(step, Op)}
-        self.last_reads = last_reads(self.steps, found_in(graph.outputs, Op))
+        self.eager = dict.fromkeys(part for part in self.parts if isinstance(part, Op))
+        self.last_reads = last_reads(self.parts, found_in(graph.outputs, Op))
+        places: dict[str, str] = {}
+        for op in self.eager:
+            # A view takes no memory and is not worth a mention.
+            if op.target is not mark and (op.writes or not any(op.storages <= r.storages for r in op.reads)):
+                reason = native.get(op) or op.foreign or "autograd must see this in-place change itself"
+                places.setdefault(reason, op.where)
+        for reason, where in places.items():
+            fitted.regions.note(where, reason)
 
 
 class CapturedGraph:
-    def __init__(self, fitted: "Fitted", module: fx.GraphModule, examples: Sequence[Any]) -> None:
+    """What Dynamo calls in place of a stretch of the user's code."""
+
+    def __init__(self, module: fx.GraphModule, examples: Sequence[Any], regions: EagerRegions) -> None:
         drop_checkpoints(module)
         self._module = module
-        self._layouts: dict[tuple[masks.Kind, ...], _Layout] = {}
+        self._divisions: dict[Kinds, _Division] = {}
         self._graph: Graph | None = None
         try:
             self._graph = read(module, examples)
         except Unreadable as error:
-            fitted.note_region(_first_line(module), f"a graph runs eagerly, because {error}")
+            regions.note(_first_line(module), f"a graph runs eagerly, because {error}")
         else:
-            self._prober = Prober(self._graph)
+            self._prober = MaskProber(self._graph)
 
-    def __call__(self, scope: Scope, args: Sequence[Any]) -> Any:
-        graph = self._graph
+    def __call__(self, step: Step, args: Sequence[Any]) -> Any:
+        graph, fitted = self._graph, step.scope.fitted
         if graph is None:
             return self._as_it_is(*args)
         values: dict[Op, Any] = {**dict(zip(graph.inputs, args, strict=True)), **graph.constants}
-        sizes = {symbol: args[position] for symbol, position in graph.symbols.items()}
+        sizes = numbers = {symbol: args[position] for symbol, position in graph.symbols.items()}
+        if graph.variables or graph.numbers:
+            with _torch.without_dispatch_modes():
+                numbers = sizes | variables.read(graph, args)
+                values.update(variables.tensors(graph, numbers))
+        kinds = self._prober.kinds(step, values, sizes)
         with _torch.without_dispatch_modes():
-            numbers = sizes | variables.read(graph, args)
-            values.update(variables.tensors(graph, numbers))
-        kinds = self._prober.kinds(scope, values, sizes)
-        with _torch.without_dispatch_modes():
-            layout, bounds = self._bind(scope.fitted, graph, kinds, sizes)
-        if any(_writes_to_an_alias(bound, values) for bound in bounds.values() if bound.updated):
-            scope.fitted.note_region(
-                _first_line(self._module), "a graph changes an input that overlaps another"
-            )
+            division, sized = self._divide(fitted, graph, kinds, sizes)
+        if any(_writes_to_an_alias(program, values) for program in sized.values() if program.updated):
+            fitted.regions.note(_first_line(self._module), "a graph changes an input that overlaps another")
             return self._as_it_is(*args)
-        for step, dead in zip(layout.steps, layout.last_reads, strict=True):
-            if isinstance(step, Program):
-                inputs = [_as_traced(op, values[op], sizes, layout) for op in step.inputs]
-                for op in dead:
-                    del values[op]
-                with _torch.without_dispatch_modes():
-                    values.update((step.outputs[s], t) for s, t in _run(scope, bounds[step], inputs).items())
+        interpreter = Interpreter(values, numbers, graph.first_mode)
+        for part, dead in zip(division.parts, division.last_reads, strict=True):
+            if isinstance(part, Program):
+                inputs = [_as_traced(op, values[op], sizes, division) for op in part.inputs]
+                interpreter.forget(dead)
+                values.update((part.outputs[slot], t) for slot, t in _run(step, sized[part], inputs).items())
             else:
-                run_eagerly(graph, step, values, numbers, dead)
+                values[part] = interpreter.result_of(part)
+                interpreter.forget(dead)
         if graph.last_mode != graph.first_mode:
             graph.last_mode.set()
-        return filled(layout.graph.outputs, values, numbers)
+        return interpreter.filled(division.graph.outputs)
 
     @cached_property
     def _as_it_is(self) -> fx.GraphModule:
         guard_custom_functions(self._module)
         return self._module
 
-    def _bind(
-        self, fitted: "Fitted", graph: Graph, kinds: tuple[masks.Kind, ...], sizes: dict[Expr, int]
-    ) -> tuple[_Layout, dict[Program, Bound]]:
-        if kinds not in self._layouts:
-            self._layouts[kinds] = _Layout(
-                with_heads_together(masks.specialised(graph, self._prober.probe, kinds)), {}, fitted.options
-            )
-            self._report(fitted, self._layouts[kinds])
+    def _divide(
+        self, fitted: Fitted, graph: Graph, kinds: Kinds, sizes: dict[Expr, int]
+    ) -> tuple[_Division, dict[Program, SizedProgram]]:
+        if kinds not in self._divisions:
+            special = with_heads_together(masks.specialised(graph, self._prober.probe, kinds))
+            self._divisions[kinds] = _Division(special, {}, fitted)
         while True:
-            layout = self._layouts[kinds]
+            division = self._divisions[kinds]
             try:
-                programs = (step for step in layout.steps if isinstance(step, Program))
-                return layout, {program: fitted.scheduler.bound(program, sizes) for program in programs}
+                return division, {each: fitted.history.sized(each, sizes) for each in division.programs}
             except SiteUntraceable as error:
                 reason = f"the segment {error.site.name} cannot be traced ({error.reason})"
-                alike = [
-                    s
-                    for p in layout.steps
-                    if isinstance(p, Program)
-                    for s in p.sites
-                    if s.segment == error.site.segment
-                ]
-                native = {**layout.native, **{op: reason for site in alike for op in site.ops}}
-                self._layouts[kinds] = _Layout(layout.graph, native, fitted.options)
-                self._report(fitted, self._layouts[kinds])
-
-    def _report(self, fitted: "Fitted", layout: _Layout) -> None:
-        told = set()
-        for op in layout.steps:
-            # A view takes no memory and is not worth a mention.
-            if (
-                isinstance(op, Op)
-                and op.target is not mark
-                and (op.writes or not any(op.storages <= r.storages for r in op.reads))
-            ):
-                reason = (
-                    layout.native.get(op) or op.foreign or "autograd must see this in-place change itself"
-                )
-                if reason not in told:
-                    told.add(reason)
-                    fitted.note_region(op.where, reason)
+                sites = (site for program in division.programs for site in program.sites)
+                alike = (op for site in sites if site.segment == error.site.segment for op in site.ops)
+                native = division.native | dict.fromkeys(alike, reason)
+                self._divisions[kinds] = _Division(division.graph, native, fitted)
 
 
-def _as_traced(op: Op, tensor: Tensor, sizes: dict[Expr, int], layout: _Layout) -> Tensor:
+def _as_traced(op: Op, tensor: Tensor, sizes: dict[Expr, int], division: _Division) -> Tensor:
     """An operator that ran eagerly may have chosen other strides than tracing did."""
-    if op not in layout.eager or op.spec is None or op.storages & layout.written:
+    if op not in division.eager or op.spec is None or op.storages & division.written:
         return tensor
     with torch.enable_grad():
         return restrided(tensor, [evaluate(step, sizes) for step in op.spec.stride])
 
 
-def _run(scope: Scope, bound: Bound, inputs: list[Tensor]) -> dict[int, Tensor]:
-    played = scope.fitted.recordings.run(scope, bound, inputs) if scope.fitted.options.cuda_graphs else None
-    return scope.run(bound, inputs) if played is None else played
+def _run(step: Step, program: SizedProgram, inputs: list[Tensor]) -> dict[int, Tensor]:
+    with _torch.without_dispatch_modes():
+        outputs = _run_recorded(step, program, inputs)
+        return step.run_program(program, inputs) if outputs is None else outputs
 
 
-def _writes_to_an_alias(bound: Bound, values: dict[Op, Any]) -> bool:
+def _run_recorded(step: Step, program: SizedProgram, inputs: list[Tensor]) -> dict[int, Tensor] | None:
+    """The program's outputs from its CUDA graphs, or None if it must run without."""
+    scope, meter, fitted = step.scope, step.meter, step.scope.fitted
+    cache, options = fitted.recordings, fitted.options
+    if not options.cuda_graphs or scope.trial or scope.passes or not cache.is_due(program):
+        return None
+    if scope.note_read(inputs):
+        meter.measure()
+    tier = scope.tier if isinstance(scope.tier, PinnedTier) else None  # no graph can hold a file's thread
+    limits = meter.free_bytes(), tier, max(0, step.governor.spillable_bytes() or 0)
+    terms = RecordingTerms(*limits, options.manual, options.budget.least, bool(scope.gathered))
+    is_new = program not in cache.kept
+    if (recording := cache.obtain(program, inputs, terms)) is None:
+        return None
+    scope.ledger.recordings.add(cache)
+    replay = GraphReplay(scope, step.callbacks, cache, partial(_rerun, fitted, program))
+    outputs = replay.forward(recording, inputs)
+    scope.tracer.replayed(program.name, inputs, list(outputs.values()), recording.ns)
+    if is_new:
+        meter.measure()
+    return outputs
+
+
+def _rerun(fitted: Fitted, program: SizedProgram, inputs: list[Tensor]) -> dict[int, Tensor]:
+    def forward(step: Step) -> dict[int, Tensor]:
+        step.scope.passes = 1  # it is no step of its own
+        return _run(step, program, list(inputs))
+
+    return run_step(fitted, forward, inputs)[0]
+
+
+def _writes_to_an_alias(program: SizedProgram, values: dict[Op, Any]) -> bool:
     """Segments were traced for inputs that do not overlap, and Dynamo does not check that."""
+    inputs = {slot: values[op] for slot, op in enumerate(program.program.inputs) if op in values}
     sharing: dict[int, list[Tensor]] = {}
-    inputs: list[Any] = [values.get(op) for op in bound.program.inputs]
-    for tensor in filter(lambda value: value is not None, inputs):
+    for tensor in inputs.values():
         sharing.setdefault(_torch.storage_id(tensor), []).append(tensor)
-    written = (inputs[slot] for slot in bound.updated if slot < bound.roots and inputs[slot] is not None)
-    return any(
-        sum(overlap(t, other) for other in sharing[_torch.storage_id(t)]) > 1
-        for t in written
-        if len(sharing[_torch.storage_id(t)]) > 1
-    )
+    for written in (inputs[slot] for slot in program.updated.intersection(inputs)):
+        others = sharing[_torch.storage_id(written)]
+        if len(others) > 1 and sum(overlap(bytes_shown(written), bytes_shown(each)) for each in others) > 1:
+            return True
+    return False
 
 
 def _first_line(module: fx.GraphModule) -> str:

@@ -8,13 +8,15 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from tightfit.runtime.room import Budget
+from tightfit.memory.budget import Budget
 
 _DEFAULT = Budget()
 
 
 @dataclass(frozen=True)
 class Options:
+    """What the user asked `fit` for."""
+
     budget: Budget
     optimizer: Optimizer | None
     checkpoints: Sequence[str] | None

@@ -13,8 +13,11 @@ import torch
 from torch import nn
 
 from tightfit import _torch
-from tightfit.runtime.fitted import Fitted, Work
+from tightfit.memory.model import ModelMemory
+from tightfit.runtime.fitted import Fitted
+from tightfit.runtime.frontend import Frontend, Invocation
 from tightfit.runtime.options import Options
+from tightfit.variants.library import Library
 
 _KEY = "_tightfit"  # of the stand-in among a module's attributes, where a copy of the module gets its own
 _TRANSPARENT = ("accelerate", "torch")  # their wrappers call the forward that they wrap, and do little else
@@ -25,45 +28,41 @@ class StandIn:
     """Stands in for a function, or for a module's `forward` as a bound method. A copy starts afresh."""
 
     def __init__(
-        self,
-        forward: Callable[..., Any],
-        module: nn.Module | None,
-        options: Options,
-        own: bool,
-        token: str | None = None,
+        self, forward: Any, module: nn.Module | None, options: Options, own: bool, token: str | None = None
     ) -> None:
         functools.update_wrapper(self, forward, updated=())
         self.original, self.module, self.options = forward, module, options
         self.own = own  # the instance had a `forward` of its own before
         self.token = token or uuid.uuid4().hex  # its copies share it, and a later `fit` does not
-        self.fitted: Fitted | None = Fitted(module, options)
+        memory = ModelMemory(module, options.offload, options.host_budget)
+        self.frontend: Frontend | None = Frontend(Fitted(options, memory, Library(options.compile)))
         if module is not None:
             self._function = _unbound(forward, self.token)
             self._outer_call = _torch.replace_call(module, self._call_module)
             vars(module)[_KEY] = self
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self.fitted is None or torch.compiler.is_exporting() or torch.jit.is_tracing():
+        if self.frontend is None or torch.compiler.is_exporting() or torch.jit.is_tracing():
             return self.original(*args, **kwargs)
         return self._run(self.original, args, kwargs)
 
     @_torch.uncaptured
     def _run(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        assert self.fitted is not None
-        return self.fitted(Work(forward, args, kwargs, replaced=forward is not self.original))
+        assert self.frontend is not None
+        return self.frontend(Invocation(forward, args, kwargs, replaced=forward is not self.original))
 
-    def work(self, args: Any, kwargs: Any) -> Work:
+    def invocation(self, args: Any, kwargs: Any) -> Invocation:
         """What calling the module or function would run within the budget."""
         if self.module is None or self._is_reached_by(self.module.forward):
-            return Work(self.original, args, kwargs)
-        return Work(self.module.forward, args, kwargs, replaced=True)
+            return Invocation(self.original, args, kwargs)
+        return Invocation(self.module.forward, args, kwargs, replaced=True)
 
     def _call_module(self, *args: Any, **kwargs: Any) -> Any:
         """The module's `__call__`. A forward that has taken our place runs within the budget too."""
         module = self.module
         assert module is not None
         call = self._outer_call or _torch.plain_call(module)
-        if torch.compiler.is_compiling() or self.fitted is None or self._is_reached_by(module.forward):
+        if torch.compiler.is_compiling() or self.frontend is None or self._is_reached_by(module.forward):
             return call(*args, **kwargs)
         attributes, theirs, thread = vars(module), module.forward, threading.get_ident()
         before = {name: attributes[name] for name in ("forward",) if name in attributes}
@@ -101,9 +100,9 @@ class StandIn:
 
     def remove(self) -> None:
         """A wrapper that still calls it reaches the original from now on."""
-        assert self.fitted is not None
-        self.fitted.close()
-        self.fitted, module = None, self.module
+        assert self.frontend is not None
+        self.frontend.fitted.memory.tiers.clear()  # they go now, or with the last forward in flight
+        self.frontend, module = None, self.module
         if module is not None:
             if _torch.replaced_call(module) == self._call_module:
                 _torch.replace_call(module, self._outer_call)
@@ -114,7 +113,7 @@ class StandIn:
                     module.forward = self.original
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        return self if instance is None else functools.partial(self, instance)
+        return self if instance is None or self.module is not None else functools.partial(self, instance)
 
     def __getattr__(self, name: str) -> Any:
         """A bound method's attributes. `functools.wraps` would copy them if they were stored."""
@@ -149,9 +148,8 @@ def _unbound(original: Callable[..., Any], token: str) -> Callable[..., Any]:
     with contextlib.suppress(ValueError):  # a builtin may have no signature
         module = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
         signature = inspect.signature(original)
-        vars(forward)["__signature__"] = signature.replace(
-            parameters=[module, *signature.parameters.values()]
-        )
+        parameters = [module, *signature.parameters.values()]
+        vars(forward)["__signature__"] = signature.replace(parameters=parameters)
     return forward
 
 
@@ -160,4 +158,4 @@ def stand_in_of(target: Any) -> StandIn | None:
     found = vars(target).get(_KEY) if isinstance(target, nn.Module) else target
     while found is not None and not isinstance(found, StandIn):
         found = getattr(found, "__wrapped__", None)
-    return found if found is not None and found.fitted is not None else None
+    return found if found is not None and found.frontend is not None else None

@@ -16,7 +16,7 @@ from tightfit.variants.draws import bernoulli_like
 from tightfit.variants.nodes import is_part, is_pointwise, is_view, storages, tensors
 from tightfit.variants.scratch import scratch_of_node
 from tightfit.variants.sizes import Sizer
-from tightfit.variants.usage import Boxed, Usage
+from tightfit.variants.usage import Boxed, GraphMemory
 
 aten = torch.ops.aten
 _IN_PLACE = {bernoulli_like: aten.bernoulli_.float, aten.copy.default: aten.copy_.default}
@@ -24,6 +24,8 @@ _COMMUTATIVE = (aten.add.Tensor, aten.mul.Tensor)
 
 
 class AtenGraph:
+    """One graph, ready to run on eager's operators, with the memory that it takes."""
+
     def __init__(self, module: fx.GraphModule, symbols: Sequence[Expr]) -> None:
         self._module, self._symbols = module, symbols
         self._nodes = list(module.graph.nodes)
@@ -136,10 +138,10 @@ class AtenGraph:
             counts[nbytes][start:stop] += 1
         return list(counts), np.stack(list(counts.values()), axis=1)
 
-    def usage(self, sizes: tuple[int, ...]) -> Usage:
+    def usage(self, sizes: tuple[int, ...]) -> GraphMemory:
         size, (distinct, counts) = Sizer(self._symbols, sizes), self._held
         buffers = [next(iter(self._buffers[node].values()), None) for node in self._arguments]
-        return Usage(
+        return GraphMemory(
             (counts @ list(map(size, distinct))).tolist(),
             [0 if buffer is None else size(self._nbytes[buffer]) for buffer in buffers],
             [-1 if buffer is None else self._last[buffer] for buffer in buffers],

@@ -55,6 +55,8 @@ def _descendants(joint: Joint, sources: Iterable[fx.Node]) -> set[fx.Node]:
 
 
 class _Builder:
+    """Copies the nodes that some results need from the joint graph into a new one."""
+
     def __init__(
         self,
         joint: Joint,

@@ -19,11 +19,13 @@ from tightfit.capture.modes import default_dtype
 from tightfit.capture.ops import Expr, Spec, with_strides
 from tightfit.variants.products import with_faster_products
 from tightfit.variants.rehearsal import rehearse
-from tightfit.variants.usage import Boxed, Usage
+from tightfit.variants.usage import Boxed, GraphMemory
 
 
 @dataclass(frozen=True)
 class _Build:
+    """One compilation of a graph, and the sizes that it serves."""
+
     holds_for: Callable[[Sequence[int]], bool]
     compiled: Any
 
@@ -39,6 +41,8 @@ def _unloadable(error: BaseException | None) -> set[Path]:
 
 
 class InductorGraph:
+    """One graph, compiled by Inductor when it is first needed."""
+
     def __init__(self, module: fx.GraphModule, symbols: Sequence[Expr]) -> None:
         self._module, self._symbols = module, symbols
         self._arguments = module.graph.find_nodes(op="placeholder")
@@ -109,13 +113,13 @@ class InductorGraph:
         self._builds.append(_Build(assumptions(mode, sizes), compiled))
         return self._builds[-1]
 
-    def usage(self, sizes: tuple[int, ...]) -> Usage:
+    def usage(self, sizes: tuple[int, ...]) -> GraphMemory:
         compiled = (self._find(sizes) or self._build(sizes)).compiled
         nbytes, last_steps = [0] * len(self._arguments), [-1] * len(self._arguments)
         if not hasattr(compiled, "source_code"):  # Inductor hands back a graph without operators as it is
-            return Usage([0], nbytes, last_steps)
+            return GraphMemory([0], nbytes, last_steps)
         with _torch.untouched_by_caller(), _torch.FakeTensorMode(allow_non_fake_inputs=True):
             found = rehearse(compiled.source_code, compiled.constants or {}, self._examples(sizes))
         for index, position in enumerate(self._used):
             nbytes[position], last_steps[position] = found.argument_bytes[index], found.last_steps[index]
-        return Usage(found.made_bytes, nbytes, last_steps)
+        return GraphMemory(found.made_bytes, nbytes, last_steps)

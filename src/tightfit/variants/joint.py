@@ -12,8 +12,8 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
 
 from tightfit import _torch
 from tightfit._torch import inductor
-from tightfit._torch.symbols import assumptions, symbolic_sizes
-from tightfit.capture.ops import Expr, with_strides
+from tightfit._torch.symbols import assumptions, hint, symbolic_sizes
+from tightfit.capture.ops import Expr, Spec, same_layout, with_strides
 from tightfit.capture.segment import Segment, sizes_by_symbol
 from tightfit.variants.draws import bernoulli_like
 from tightfit.variants.nodes import (
@@ -27,6 +27,8 @@ from tightfit.variants.nodes import (
 )
 
 _OWN_NAMESPACES = ("aten", "prims")
+_KEEP_AS_THEY_ARE = {torch.Tag.nondeterministic_seeded, torch.Tag.inplace_view}
+_ByOutput = tuple[frozenset[int], ...]
 
 
 class Untraceable(Exception):
@@ -42,14 +44,16 @@ class Traits:
     updated_inputs: tuple[int, ...]
     quiet_updates: frozenset[int]  # eager changes these inputs without raising their version
     # For each differentiable output, what eager's backward reads: inputs by position, then the
-    # outputs, then intermediates. Eager refuses a backward if one of them was changed or freed.
+    # outputs, then intermediates. Eager refuses a backward if one of them was changed.
     eager_reads: tuple[frozenset[int], ...]
+    # Likewise the operators that read them. Eager refuses to run one twice, unless the graph is retained.
+    eager_readers: tuple[frozenset[int], ...]
     random: bool
     draws_on_cpu: bool
     replayable: bool
     twice_differentiable: bool
     # Compiled variants round differently, and here that could change a choice or the order of draws.
-    delicate: bool
+    needs_bitwise_replay: bool
     # Its backward has single-precision products, which eager would round if autocast were on then.
     autocast_matters: bool
 
@@ -98,7 +102,7 @@ def trace(segment: Segment, hints: Sequence[int], decompositions: Mapping[Any, A
         raise Untraceable(f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}") from error
 
 
-def _is_delicate(forward: Sequence[fx.Node]) -> bool:
+def _needs_bitwise_replay(forward: Sequence[fx.Node]) -> bool:
     if sum(map(is_random, forward)) > 1 and not inductor.orders_draws():
         return True
     # Where max-pooling is tied, either choice gives the same output.
@@ -121,8 +125,8 @@ def _boundary(module: fx.GraphModule) -> int:
     return 1 + max((i for i, node in enumerate(module.graph.nodes) if "in_forward" in node.meta), default=-1)
 
 
-class _Marking(fx.Interpreter):
-    """Carries the end of forward over from one trace into the next."""
+class _Functionaliser(fx.Interpreter):
+    """Runs a trace again to make it pure, and carries the end of forward over into the new one."""
 
     def __init__(self, module: fx.GraphModule) -> None:
         super().__init__(module)
@@ -133,8 +137,26 @@ class _Marking(fx.Interpreter):
             _end_forward()
         return super().run_node(node)
 
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        """The pure form of an in-place operator may lay its result out anew, which a copy then undoes."""
+        written = _torch.written_by(target, args, kwargs)
+        is_simple = len(written) == 1 and written[0] is args[0] and not _KEEP_AS_THEY_ARE & set(target.tags)
+        if is_simple and not Spec.of(args[0]).is_row_major:
+            trial = args[0].clone()
+            target(trial, *args[1:], **kwargs)
+            shape, *strides = ([*map(hint, n)] for n in (trial.shape, trial.stride(), _pure_stride(trial)))
+            if not same_layout(shape, *strides):
+                return args[0].copy_(trial)
+        return target(*args, **kwargs)
+
+
+def _pure_stride(functional: Any) -> Sequence[Any]:
+    return functional.from_functional().stride()
+
 
 class _Tracer:
+    """Makes the joint graph of one segment."""
+
     def __init__(self, segment: Segment, hints: Sequence[int]) -> None:
         self.segment, self.hints = segment, tuple(hints)
         self.mode, self.sizes = symbolic_sizes(hints)
@@ -207,14 +229,14 @@ class _Tracer:
             self.outputs,
             updated,
             frozenset(updated) - self.bumped,
-            self.eager_reads(nodes, positions),
+            *self.eager_reads(nodes, positions),
             any(map(is_random, nodes[: self.boundary])),
             any(is_random(node) and tensors(node)[0].is_cpu for node in nodes),
             # Nothing says that a second run of someone else's operator gives the same result.
             all(operator.namespace in _OWN_NAMESPACES for operator in operators),
             # Dynamo records a custom function's backward as it runs without a graph.
             not self.has_custom_function,
-            decompositions is not None and _is_delicate(nodes[: self.boundary]),
+            decompositions is not None and _needs_bitwise_replay(nodes[: self.boundary]),
             any(map(_is_single_precision_product, nodes[self.boundary :])),
         )
         if any(written) or decompositions is not None:
@@ -245,7 +267,7 @@ class _Tracer:
     def functionalise(
         self, module: fx.GraphModule, updated: Sequence[int], decompositions: Mapping[Any, Any] | None
     ) -> fx.GraphModule:
-        interpreter = _Marking(module)
+        interpreter = _Functionaliser(module)
         table = dict(decompositions or {})
         if not module.graph.find_nodes(op="call_function", target=torch.ops.aten.bernoulli.p):
             table[torch.ops.aten.bernoulli.p] = lambda like, p, generator=None: bernoulli_like(like, p)
@@ -265,7 +287,7 @@ class _Tracer:
         self.boundary = _boundary(traced)
         return traced
 
-    def eager_reads(self, nodes: list[fx.Node], inputs: Mapping[int, int]) -> tuple[frozenset[int], ...]:
+    def eager_reads(self, nodes: list[fx.Node], inputs: Mapping[int, int]) -> tuple[_ByOutput, _ByOutput]:
         first = len(self.sizes) + len(self.segment.inputs)
         tangents = nodes[first : first + len(self.outputs)]
         results = nodes[-1].args[0]
@@ -274,7 +296,12 @@ class _Tracer:
         numbers = {s: len(inputs) + i for i, node in enumerate(results[:given]) for s in storages(node)}  # type: ignore[arg-type]
         numbers.update(inputs)
         forward = set(nodes[: self.boundary]).difference(tangents)
-        reads = []
+        reads, readers = [], []
+        saved = {node for node in forward if tensors(node)}  # and what backward computes from them alone
+        for node in nodes[self.boundary : -1]:
+            given_nodes = [read for read in node.all_input_nodes if tensors(read)]
+            if given_nodes and saved.issuperset(given_nodes):
+                saved.add(node)
         for tangent in tangents:
             reached = {tangent}
             for node in nodes[self.boundary : -1]:
@@ -283,4 +310,6 @@ class _Tracer:
             sources = ancestors(reached, stop_at=forward) & forward
             found = {storage for node in sources for storage in storages(node)}
             reads.append(frozenset(numbers.setdefault(s, len(numbers) + len(inputs) + given) for s in found))
-        return tuple(reads)
+            using = (i for i, n in enumerate(nodes) if n in reached and saved.intersection(n.all_input_nodes))
+            readers.append(frozenset(using))
+        return tuple(reads), tuple(readers)

@@ -21,7 +21,7 @@ from tightfit.variants.partition import save_sets
 from tightfit.variants.sizes import Sizer
 from tightfit.variants.tiled_head import tiled_heads
 from tightfit.variants.tiled_rows import tiled_rows
-from tightfit.variants.variant import Engine, Partition, Traced, Variant
+from tightfit.variants.variant import Engine, PartitionedGraph, Traced, Variant
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,9 +39,11 @@ class Menu:
 
 
 class Library:
+    """Traces each distinct segment once, and gives its variants at any size."""
+
     def __init__(self, compile: bool | None) -> None:
         self._compile = compile
-        self._traces: dict[Segment, list[list[Partition]]] = {}
+        self._traces: dict[Segment, list[list[PartitionedGraph]]] = {}
         self._menus: weakref.WeakValueDictionary[tuple[Segment, tuple[int, ...]], Menu] = (
             weakref.WeakValueDictionary()
         )
@@ -89,7 +91,9 @@ class Library:
             return tiled_heads(tiling, inputs, outputs[0], tiles, rates)
         return tiled_rows(tiling, inputs, outputs, traits.differentiable_inputs, tiles, rates)
 
-    def _partitions(self, segment: Segment, sizes: tuple[int, ...], device: torch.device) -> list[Partition]:
+    def _partitions(
+        self, segment: Segment, sizes: tuple[int, ...], device: torch.device
+    ) -> list[PartitionedGraph]:
         traces = self._traces.setdefault(segment, [])
         for partitions in traces:
             if partitions[0].joint.holds_for(sizes):
@@ -100,7 +104,10 @@ class Library:
         sets = save_sets(joint, self._rates(device, nominal=True), fused)
         names = ["recompute", *["recompute some"] * (len(sets) - 2), "keep"][-len(sets) :]
         traces.append(
-            [Partition(name, joint, saved, engine, fused) for name, saved in zip(names, sets, strict=True)]
+            [
+                PartitionedGraph(name, joint, saved, engine, fused)
+                for name, saved in zip(names, sets, strict=True)
+            ]
         )
         self.compiles += 1
         return traces[-1]

@@ -25,7 +25,9 @@ _WORTHWHILE = 0.03  # of the range of bytes: a set nearer than this to another a
 
 
 @dataclass(frozen=True)
-class _Point:
+class _SaveSet:
+    """One choice of tensors to save, with the bytes and the time that it costs."""
+
     saved: frozenset[fx.Node]
     nbytes: int
     ns: float
@@ -85,18 +87,20 @@ class _Network:
     def reads(self, node: fx.Node) -> set[fx.Node]:
         return self.tensors_behind(node.all_input_nodes)
 
-    def point(self, recomputed: set[fx.Node]) -> _Point:
+    def point(self, recomputed: set[fx.Node]) -> _SaveSet:
         read = self.wanted.union(*map(self.reads, recomputed))
         saved = frozenset(tensor for tensor in read if _maker(tensor) not in recomputed)
         again = ancestors(self.wanted, stop_at=saved) & recomputed
         saved &= self.wanted.union(*map(self.reads, again))
         nbytes = sum(self.nbytes[tensor] for tensor in saved)
-        return _Point(saved, nbytes, sum(self.ns[node] for node in again) + nbytes * self.saving_ns_per_byte)
+        return _SaveSet(
+            saved, nbytes, sum(self.ns[node] for node in again) + nbytes * self.saving_ns_per_byte
+        )
 
-    def fastest(self) -> _Point:
+    def fastest(self) -> _SaveSet:
         return self.cut(1e6) if self.fused else self.point(set())
 
-    def cut(self, bytes_per_ns: float) -> _Point:
+    def cut(self, bytes_per_ns: float) -> _SaveSet:
         """An edge without a capacity cannot be cut. Whole numbers keep the flow exact."""
         graph = networkx.DiGraph()
         graph.add_nodes_from(["forward", "backward"])

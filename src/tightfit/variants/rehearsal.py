@@ -16,10 +16,12 @@ from torch import Tensor
 from tightfit import _torch
 from tightfit._torch import inductor
 from tightfit.variants.scratch import scratch_of
-from tightfit.variants.usage import Usage
+from tightfit.variants.usage import GraphMemory
 
 
-class _Recorder(_torch.TorchDispatchMode):
+class _AllocationLog(_torch.TorchDispatchMode):
+    """Notes the bytes that are live after each operator."""
+
     def __init__(self) -> None:
         super().__init__()
         self.made_bytes: list[int] = []
@@ -29,7 +31,7 @@ class _Recorder(_torch.TorchDispatchMode):
         self.made_bytes.append(sum(self.live.values()) + scratch_bytes)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.item.default):
+        if _torch.is_scalar_read(func):
             return 0  # a number from the host, on its way to a Triton kernel
         result = func(*args, **(kwargs or {}))
         read, made = _torch.tensor_leaves(args), _torch.tensor_leaves(result)
@@ -42,7 +44,7 @@ class _Recorder(_torch.TorchDispatchMode):
 class _Kernel:
     """Stands in for a generated kernel, or for a check."""
 
-    def __init__(self, recorder: _Recorder) -> None:
+    def __init__(self, recorder: _AllocationLog) -> None:
         self._recorder = recorder
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -70,10 +72,10 @@ def _reinterpret(tensor: Tensor, size: Any, stride: Any, offset: int = 0) -> Ten
     return tensor.as_strided(size, stride, tensor.storage_offset() + offset)
 
 
-def rehearse(source: str, constants: Mapping[str, Tensor], arguments: list[Any]) -> Usage:
+def rehearse(source: str, constants: Mapping[str, Tensor], arguments: list[Any]) -> GraphMemory:
     """Call under a fake mode. It empties `arguments`."""
     code, names = _wrapper(source)
-    recorder = _Recorder()
+    recorder = _AllocationLog()
     scope: dict[str, Any] = {name: _Kernel(recorder) for name in names if name not in __builtins__}  # type: ignore[operator]
     scope.update(
         {
@@ -109,4 +111,4 @@ def rehearse(source: str, constants: Mapping[str, Tensor], arguments: list[Any])
         recorder.step()
     last_steps = [freed_at.get(position, len(recorder.made_bytes) - 1) for position in range(len(nbytes))]
     del results
-    return Usage(recorder.made_bytes, nbytes, last_steps)
+    return GraphMemory(recorder.made_bytes, nbytes, last_steps)

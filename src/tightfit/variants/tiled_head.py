@@ -44,6 +44,8 @@ def _accumulate(total: Tensor, left: Tensor, right: Tensor) -> None:
 
 
 class _TiledHead:
+    """A variant that computes a head and its loss on some rows at a time."""
+
     saved_outputs: frozenset[int] = frozenset()
     gradient_strides: Sequence[tuple[int, ...]] = ()
 

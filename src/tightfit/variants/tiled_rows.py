@@ -41,6 +41,8 @@ def _wide(dtype: torch.dtype) -> torch.dtype:
 
 
 class _TiledRows:
+    """A variant that runs a row-wise segment on some rows at a time."""
+
     saved_outputs: frozenset[int] = frozenset()
     private_saved: Sequence[int] = ()
     saved_sizes: Sequence[int] = ()

@@ -9,7 +9,9 @@ Boxed = Callable[[list[Any]], Sequence[Any]]  # it empties the list, so that it 
 
 
 @dataclass(frozen=True)
-class Usage:
+class GraphMemory:
+    """The bytes that one run of a graph holds at each of its steps."""
+
     made_bytes: Sequence[int]  # at each step, what the graph has made and not yet freed
     argument_bytes: Sequence[int]
     last_steps: Sequence[int]  # for each argument, the last step that holds it; -1 if none does
@@ -32,4 +34,4 @@ class Executable(Protocol):
 
     def function(self, sizes: tuple[int, ...]) -> Boxed: ...
 
-    def usage(self, sizes: tuple[int, ...]) -> Usage: ...
+    def usage(self, sizes: tuple[int, ...]) -> GraphMemory: ...

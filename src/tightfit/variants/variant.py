@@ -14,7 +14,7 @@ from tightfit.variants.halves import backward_graph, forward_graph
 from tightfit.variants.joint import Joint
 from tightfit.variants.nodes import ancestors, is_view, storages
 from tightfit.variants.sizes import Sizer
-from tightfit.variants.usage import Executable, Usage
+from tightfit.variants.usage import Executable, GraphMemory
 from tightfit.variants.work import work_of
 
 Engine = Callable[[fx.GraphModule, Sequence[Expr]], Executable]
@@ -49,7 +49,7 @@ class Variant(Protocol):
     ) -> Sequence[Tensor | None]: ...
 
 
-class Partition:
+class PartitionedGraph:
     """The graphs of one save-set, for all sizes that the joint graph holds for."""
 
     def __init__(
@@ -84,13 +84,15 @@ class Partition:
 
 
 class Traced:
+    """A variant that runs one partition's graphs at fixed sizes."""
+
     spends_saved = False
     private_saved: Sequence[int]
     saved_sizes: Sequence[int]
     gradient_strides: Sequence[tuple[int, ...]]
 
     def __init__(
-        self, partition: Partition, sizes: tuple[int, ...], rates: Rates, lean: "Traced | None"
+        self, partition: PartitionedGraph, sizes: tuple[int, ...], rates: Rates, lean: "Traced | None"
     ) -> None:
         self.name, self.inputs_read = partition.name, partition.inputs_read
         self.recomputes_from = partition.recomputes_from
@@ -125,7 +127,7 @@ class Traced:
         self._partition.backward.function(self._sizes)
 
     @cached_property
-    def _usages(self) -> tuple[Usage, Usage]:
+    def _usages(self) -> tuple[GraphMemory, GraphMemory]:
         return self._partition.forward.usage(self._sizes), self._partition.backward.usage(self._sizes)
 
     def option(self, freed: Collection[int]) -> Option:

@@ -18,6 +18,8 @@ _RANDOM_PASSES = 4  # drawing a tensor takes about as long as this many passes o
 
 @dataclass(frozen=True)
 class Work:
+    """The arithmetic and the memory traffic of one operator."""
+
     flops: Expr = 0
     half: bool = False
     moved_bytes: Expr = 0

@@ -13,13 +13,15 @@ from tightfit.cli.plan.models import build
 from tightfit.device.progress import say
 from tightfit.dry.run import DryRun, make_fake
 from tightfit.dry.sharding import ImaginedShards
+from tightfit.memory.budget import BudgetError
 from tightfit.planner.outlook import Usage
 from tightfit.planner.plan import Plan
-from tightfit.runtime.errors import BudgetError
 
 
 @dataclass(frozen=True)
 class Answer:
+    """All that `tightfit plan` has found out about a job."""
+
     job: Job
     fits: bool
     plan: Plan  # the leanest, if none fits
@@ -37,6 +39,8 @@ class Answer:
 
 
 class _Trials:
+    """Plans one job at several batch sizes."""
+
     def __init__(self, job: Job) -> None:
         self.job, self.workload = job, build(job, torch.device("meta"))
         model = self.workload.model

@@ -20,10 +20,10 @@ from tightfit.cli.plan.steps import train
 from tightfit.cli.plan.telling import as_json, as_text, headline, summary
 from tightfit.device.backends import KINDS, backend_of, best_kind, is_host
 from tightfit.dry.machine import Machine
+from tightfit.memory.budget import Budget
+from tightfit.memory.limits import DeviceLimit, HostLimit, Staged
 from tightfit.report import page
-from tightfit.runtime.limits import DeviceLimit, HostLimit, Staged
 from tightfit.runtime.options import Options
-from tightfit.runtime.room import Budget
 
 DOES_NOT_FIT = 3  # the exit status; 1 and 2 are mistakes
 _DTYPES = ("float32", "bfloat16", "float16")

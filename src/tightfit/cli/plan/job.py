@@ -22,6 +22,8 @@ OPTIMIZERS: dict[str, Callable[..., Optimizer]] = {
 
 @dataclass(frozen=True)
 class Job:
+    """The model, batch, optimizer and machine to plan for."""
+
     model: str
     batch: int
     length: int | None

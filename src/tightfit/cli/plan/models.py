@@ -25,6 +25,8 @@ _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 @dataclass(frozen=True)
 class Workload:
+    """A model, with a way to make batches for it."""
+
     model: nn.Module
     inputs: batches.Inputs
     outputs: tuple[str, ...] | None

@@ -22,6 +22,8 @@ from tightfit.zero.optimizer import ShardedOptimizer, shard
 
 @dataclass(frozen=True)
 class Measured:
+    """The memory and time that real steps took."""
+
     losses: list[float]
     seconds: list[float]  # of each step's forward and backward
     peak_bytes: int

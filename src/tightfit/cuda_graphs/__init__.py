@@ -1,0 +1,1 @@
+"""Records a settled program as CUDA graphs, and replays it."""

@@ -1,0 +1,1 @@
+"""Runs a planned program, forward and backward. It decides nothing."""

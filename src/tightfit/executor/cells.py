@@ -1,0 +1,102 @@
+"""What a forward leaves behind for its backward.
+
+References point only upstream, so what no backward can reach is freed at once.
+Nothing here holds a tensor that has a `grad_fn`, which would close a cycle through the autograd graph.
+"""
+
+import weakref
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from tightfit import _torch
+from tightfit.device.draws import Draws
+from tightfit.variants.variant import Variant
+
+
+class VersionWatch:
+    """Tells whether a tensor that the user's code can reach has been changed in place."""
+
+    __slots__ = ("__weakref__", "_version", "overwritten", "position", "probe")
+
+    def __init__(self, tensor: Tensor | None = None) -> None:
+        self.position: int | None = None  # of its tensor among the forward's fingerprints
+        self.overwritten = False  # a forward has changed its values, perhaps without raising its version
+        self.probe = tensor
+        self._version = 0 if tensor is None else _torch.version(tensor)
+
+    def follow(self, tensor: Tensor) -> None:
+        self.probe, self._version = tensor, _torch.version(tensor)
+        self.let_go()
+
+    def let_go(self) -> None:
+        """Keep the tensor's version counter, but not its data."""
+        if self.probe is not None:
+            self.probe = _torch.detached(self.probe)
+            self.probe.data = self.probe.new_empty(0)
+
+    @property
+    def changed(self) -> bool:
+        return self.probe is not None and _torch.version(self.probe) != self._version
+
+
+@dataclass(eq=False, slots=True, weakref_slot=True)
+class Cell:
+    """An input of a call. Unless it is the program's own input, its tensor is a cache."""
+
+    tensor: Tensor | None
+    producer: "SegmentCall | None"
+    watch: VersionWatch | None
+    born: int  # the index of the first call that needs it
+    copied: bool = False
+
+    def copy(self) -> Tensor:
+        """Take a copy with the same strides, out of the way of a coming write."""
+        assert self.tensor is not None
+        self.tensor, self.copied = copy_with_strides(self.tensor), True
+        if self.watch is not None:
+            self.watch.let_go()
+        return self.tensor
+
+
+@dataclass(eq=False, slots=True, weakref_slot=True)
+class SegmentCall:
+    """One call of a segment in one forward."""
+
+    index: int
+    inputs: list[Cell]
+    draws: Draws | None
+    variant: Variant | None = None
+    saved: list[Tensor] | None = None
+    watches: list[VersionWatch | None] = field(default_factory=list)  # numbered as in `Traits.eager_reads`
+    spent: frozenset[int] = frozenset()  # the `Traits.eager_readers` whose tensors eager would have freed
+
+
+def alive(ref: "weakref.ref[Cell] | None") -> Cell | None:
+    return None if ref is None else ref()
+
+
+def spanned(tensor: Tensor) -> Tensor:
+    """The stretch of its storage that `tensor` shows, flat."""
+    return tensor.as_strided((_extent(tensor),), (1,))
+
+
+def copy_with_strides(tensor: Tensor) -> Tensor:
+    with torch.no_grad():
+        return spanned(tensor).clone().as_strided(tensor.shape, tensor.stride()).detach()
+
+
+def _extent(tensor: Tensor) -> int:
+    last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return last + 1 if tensor.numel() else 0
+
+
+def bytes_shown(tensor: Tensor) -> range:
+    """Counted from the start of its storage."""
+    start = int(tensor.storage_offset()) * tensor.itemsize
+    return range(start, start + _extent(tensor) * tensor.itemsize)
+
+
+def overlap(one: range, other: range) -> bool:
+    return max(one.start, other.start) < min(one.stop, other.stop)

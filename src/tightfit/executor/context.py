@@ -1,0 +1,77 @@
+"""What the programs of one forward share, and how they ask for a decision."""
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from tightfit import _torch
+from tightfit.device.tiers import Tier
+from tightfit.executor.audit import Audit, InputFingerprints
+from tightfit.executor.cells import Cell, VersionWatch, alive, bytes_shown, overlap
+
+_Watched = tuple[weakref.ref[VersionWatch], range]
+
+
+class Callbacks(NamedTuple):
+    """The executor's only way to reach whoever decides. The defaults serve where all is decided."""
+
+    backward_reaches: Callable[[int | None], None] = lambda stop: None  # the program whose calls end there
+    recover: Callable[[], None] = lambda: None  # the allocator has run out, and the work will be tried again
+    refusal: Callable[[torch.OutOfMemoryError], Exception] = lambda error: error  # or it will not
+
+
+class Context:
+    """The state of one forward that its programs read, and the tensors that they must be warned about.
+
+    By itself it serves a CUDA graph's recording, which can neither repeat a draw nor outlive a shortage.
+    """
+
+    def __init__(self, tier: Tier | None, audit: Audit, thread: int | None = None) -> None:
+        self.tier, self.audit, self.thread = tier, audit, thread or threading.get_ident()
+        self.repeats_draws = self.may_recover = False
+        self.passes = 0  # of backward
+        self.keeps_caches = False  # through this backward pass, for the next
+        self.fingerprints: InputFingerprints | None = None
+        # Most forwards write to nothing, so these two are sorted by storage only when one does.
+        self.exposed: list[weakref.ref[Cell]] = []  # that show a tensor which others can write to
+        self.read: list[weakref.ref[VersionWatch]] = []  # of inputs that plain PyTorch's backward would read
+        self._cells: dict[int, list[weakref.ref[Cell]]] = {}
+        self._watches = weakref.WeakKeyDictionary[UntypedStorage, list[_Watched]]()
+
+    def alias(self, tensor: Tensor) -> Tensor:
+        """With a tensor of our own, the storage's count of users tells whether the caller still has one."""
+        return tensor.detach()
+
+    def adopt(self, tensor: Tensor, born: int) -> None:
+        """A program has made `tensor`, and no plan counts it."""
+
+    def watch(self, watch: VersionWatch, tensor: Tensor) -> None:
+        watches = self._watches.setdefault(tensor.untyped_storage(), [])
+        watches.append((weakref.ref(watch), bytes_shown(tensor)))
+
+    @contextlib.contextmanager
+    def writing(self, tensors: Sequence[Tensor]) -> Iterator[None]:
+        """Around each change in place that a forward makes."""
+        for tensor in tensors:
+            self.protect(tensor)
+        yield
+
+    def protect(self, written: Tensor) -> list[VersionWatch]:
+        """Copy the inputs that a write is about to change. Returns the watches that it concerns."""
+        for watch in (ref() for ref in self.read):
+            if watch is not None and watch.probe is not None:
+                self.watch(watch, watch.probe)
+        for ref in self.exposed:
+            if (cell := ref()) is not None and cell.tensor is not None:
+                self._cells.setdefault(_torch.storage_id(cell.tensor), []).append(ref)
+        self.read, self.exposed, changed = [], [], bytes_shown(written)
+        for cell in filter(None, map(alive, self._cells.get(_torch.storage_id(written), ()))):
+            if cell.tensor is not None and not cell.copied and overlap(bytes_shown(cell.tensor), changed):
+                self.adopt(cell.copy(), cell.born)
+        watches = self._watches.get(written.untyped_storage(), ())
+        return [watch for ref, shown in watches if (watch := ref()) and overlap(shown, changed)]

@@ -1,0 +1,204 @@
+"""A segment call as one node in eager autograd."""
+
+import contextlib
+import operator
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tightfit import _torch
+from tightfit.capture.modes import default_dtype
+from tightfit.capture.ops import Spec, same_layout
+from tightfit.executor.cells import SegmentCall
+from tightfit.executor.run import ProgramRun
+from tightfit.executor.turns import turn_of
+from tightfit.variants.library import Menu
+
+Gradients = Sequence[Tensor | None]
+_kind_of = operator.attrgetter("dtype", "device")
+FREED = (
+    "Trying to backward through the graph a second time (or directly access saved tensors after they have "
+    "already been freed). Specify retain_graph=True if you need to backward through the graph a second time."
+)
+MODIFIED = (
+    "one of the variables needed for gradient computation has been modified by an inplace operation: "
+    "an input or output of {name} changed after its forward"
+)
+OVERWRITTEN = (
+    "fit: the gradient of {name} needs a tensor that was overwritten through .data after it was used, or "
+    "statistics that a BatchNorm has updated since; plain PyTorch would silently use the new values. "
+    "Write to a clone, or after backward"
+)
+
+
+def attach(run: ProgramRun, call: SegmentCall, outputs: Sequence[Tensor], inputs: list[Tensor]) -> list[Any]:
+    """The outputs as the rest of the step sees them: other tensors, with the call as their history."""
+    site, traits = run.program.sites[call.index], run.program.menus[call.index].traits
+    attached = [output.detach() for output in outputs]
+    if traits.differentiable_inputs:
+        # Autograd remembers each input's history, but no data. `create_graph` later supplies that.
+        _torch.push_saving_hooks(_kind_of, _empty)
+        try:
+            sources = [inputs[position] for position in traits.differentiable_inputs]
+            with contextlib.nullcontext() if torch.is_grad_enabled() else torch.enable_grad():
+                results = _SegmentNode.apply((run, call, attached), *sources)
+                for position, result in zip(traits.differentiable_outputs, results, strict=True):
+                    is_returned = site.outputs[position] in run.program.program.outputs
+                    attached[position] = OwnNode.apply(result) if is_returned and len(results) > 1 else result
+        finally:
+            _torch.pop_saving_hooks()
+    return attached
+
+
+class OwnNode(torch.autograd.Function):
+    """Gives one of several outputs a node to itself, so that its hooks run only if it gets a gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return tensor.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *given: Tensor | None) -> Tensor | None:
+        return given[0]
+
+
+def _empty(kind: tuple[torch.dtype, torch.device]) -> Tensor:
+    return torch.empty(0, dtype=kind[0], device=kind[1])
+
+
+class _SegmentNode(torch.autograd.Function):
+    """Its forward only links outputs that exist already. Its backward runs the planned variant's."""
+
+    @staticmethod
+    def forward(ctx: Any, work: tuple[Any, ...], *sources: Tensor) -> tuple[Tensor, ...]:
+        ctx.run, ctx.call, outputs = work
+        ctx.menu, ctx.histories = ctx.run.program.menus[ctx.call.index], None
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*(source for source in sources if source.grad_fn is not None))
+        return tuple(outputs[position] for position in ctx.menu.traits.differentiable_outputs)
+
+    @staticmethod
+    @_torch.uncaptured
+    def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
+        call: SegmentCall | None = ctx.call
+        menu: Menu = ctx.menu
+        if all(tangent is None for tangent in given):
+            _keep_histories(ctx)
+            return (None,) * (1 + len(menu.traits.differentiable_inputs))
+        reads = _for_present(menu.traits.eager_reads, given)
+        if call is None:
+            if reads or torch.is_grad_enabled():
+                raise RuntimeError(FREED)
+            # Eager saved nothing here, so it allows any number of passes.
+            return (None, *_run(menu, menu.variants[-1], [None] * len(menu.segment.inputs), [], given))
+        run: ProgramRun = ctx.run
+        if call.spent and call.spent & _for_present(menu.traits.eager_readers, given):
+            raise RuntimeError(FREED)
+        name, watched = run.program.sites[call.index].name, [(n, w) for n, w in enumerate(call.watches) if w]
+        changed = [number for number, watch in watched if watch.changed]
+        if not reads.isdisjoint(changed):
+            raise RuntimeError(MODIFIED.format(name=name))
+        if any(watch.overwritten and number in reads for number, watch in watched):
+            raise RuntimeError(OVERWRITTEN.format(name=name))
+        box = [call]
+        del call, watched
+        with turn_of(run.context.thread), default_dtype(run.default_dtype):
+            try:
+                backward = partial(_backward, ctx, run, given, bool(changed))
+                return (None, *_within_memory(run, box, backward))
+            except torch.OutOfMemoryError as error:
+                raise run.callbacks.refusal(error)  # noqa: B904
+
+
+def _keep_histories(ctx: Any) -> None:
+    """Autograd is about to free them, but a part of the segment may get its backward later."""
+    if ctx.call is not None and ctx.histories is None:
+        ctx.histories = ctx.saved_tensors
+
+
+def _for_present(sets: Sequence[frozenset[int]], given: Gradients) -> frozenset[int]:
+    """The union of those whose outputs have a gradient."""
+    return frozenset().union(*(own for own, tangent in zip(sets, given, strict=True) if tangent is not None))
+
+
+def _within_memory(run: ProgramRun, box: list[SegmentCall], backward: Callable[..., Gradients]) -> Gradients:
+    """`box` holds the call, and `backward` empties it. After a shortage it runs again, if it can."""
+    run.callbacks.backward_reaches(run.stop)
+    spare = list(box) if run.can_repeat(box[0]) and not torch.is_grad_enabled() else []
+    try:
+        return backward(box)
+    except torch.OutOfMemoryError:
+        if not (spare and run.context.may_recover):
+            raise
+    run.callbacks.recover()
+    run.callbacks.backward_reaches(run.stop)
+    return backward(spare)
+
+
+def _backward(ctx: Any, run: ProgramRun, given: Gradients, changed: bool, box: list[Any]) -> Gradients:
+    call, menu, prints = box.pop(), ctx.menu, run.context.fingerprints
+    run.reach(call)
+    if torch.is_grad_enabled():
+        return _differentiably(ctx, run, call, given)
+    assert call.variant is not None
+    # What backward reads as eager's does may have changed as it may there, unless its data has moved.
+    read = call.variant.inputs_read
+    moved = (position for position in read if prints and prints.has_moved(call.inputs[position]))
+    run.check_unchanged(call, read if changed else call.variant.recomputes_from.union(moved))
+    if not _torch.backward_keeps_graph():
+        call.spent |= _for_present(menu.traits.eager_readers, given)
+        # An output whose own part of the segment is untouched may still get a backward of its own.
+        if not any(own and not own & call.spent for own in menu.traits.eager_readers):
+            ctx.run = ctx.call = None
+        _keep_histories(ctx)
+    variant, (inputs, saved) = call.variant, run.hand_over(call)
+    with _torch.named_in_traces(f"tightfit: backward {run.program.sites[call.index].name}"):
+        del call
+        return _run(menu, variant, inputs, saved, given)
+
+
+def _run(menu: Menu, variant: Any, inputs: list[Any], saved: list[Tensor], given: Gradients) -> Any:
+    with _torch.below_autograd(), _torch.without_autocast():
+        tangents = [_laid_out(tangent, spec) for tangent, spec in zip(given, menu.tangents, strict=True)]
+        return variant.backward(inputs, saved, tangents)
+
+
+def _laid_out(tangent: Tensor | None, spec: Spec) -> Tensor | None:
+    if tangent is None:
+        return None
+    if tangent.is_sparse or tangent.is_complex():
+        tangent = tangent.to_dense().resolve_conj().resolve_neg()
+    is_as_traced = same_layout(spec.shape, spec.stride, tangent.stride())
+    return tangent if is_as_traced else spec.empty({}).copy_(tangent)
+
+
+def _differentiably(ctx: Any, run: ProgramRun, call: SegmentCall, given: Gradients) -> Gradients:
+    """For `create_graph`: run the segment again in eager autograd, from inputs with their history."""
+    menu, traits, name = ctx.menu, ctx.menu.traits, run.program.sites[call.index].name
+    if not traits.replayable or not traits.twice_differentiable:
+        raise RuntimeError(
+            f"fit: create_graph=True must run {name} again, but a custom operator or autograd.Function in it "
+            "rules that out; call that code from a function under torch.compiler.disable"
+        )
+    run.check_unchanged(call, range(len(call.inputs)))
+    inputs: list[Any] = [cell.tensor for cell in call.inputs]
+    edges = dict(zip(traits.differentiable_inputs, ctx.next_functions, strict=True))
+    _keep_histories(ctx)
+    histories = iter(ctx.histories)
+    for position, (node, _) in edges.items():
+        if (source := getattr(node, "variable", None)) is None:
+            (source := next(histories)).data = inputs[position]
+        # A view stops the gradient here, where an input's history leads to another input.
+        inputs[position] = source.view_as(source)
+    for position in traits.updated_inputs:
+        inputs[position] = inputs[position].clone()
+    with contextlib.nullcontext() if call.draws is None else call.draws.repeating():
+        outputs = menu.segment.run(menu.sizes, inputs)
+    ends = [outputs[p] for p, t in zip(traits.differentiable_outputs, given, strict=True) if t is not None]
+    sources, tangents = [inputs[position] for position in edges], [t for t in given if t is not None]
+    with _torch.without_autocast():
+        return torch.autograd.grad(ends, sources, tangents, create_graph=True, allow_unused=True)

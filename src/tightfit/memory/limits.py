@@ -1,0 +1,144 @@
+"""How many bytes a fitted model may use, on its device and on the host.
+
+Both are measured once, at the first step, so that they do not drift with what the steps themselves
+allocate. The device's falls only after its allocator has run out, and rises only to avoid a refusal.
+"""
+
+import warnings
+from functools import cached_property
+from typing import NamedTuple
+
+from tightfit.device import host, tiers
+from tightfit.device.backend import Backend, Capacity
+from tightfit.device.sizes import format_size
+from tightfit.memory.budget import Budget, BudgetError
+
+_CUT = 0.05  # of the budget, after a shortage that nothing outside the process explains
+_MOST_CUT = 0.15  # for all of them; one request that can never fit may come again and again
+_MOST_LEARNT = 0.1  # of a step, so that one spike cannot take the budget for ever
+# Pinned memory cannot be swapped out, and data loaders and background saves need room too.
+_DEFAULT_HOST_SHARE, _MOST_HOST_SHARE = 0.5, 0.9
+
+
+class DeviceLimit:
+    """Turns the user's budget into bytes that the device can really give."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self._capacity: Capacity | None = None
+        self._may_rise = False
+        self._shortages = 0
+        self._first_unseen_bytes: int | None = None
+        self._learnt_bytes = self._state_bytes = self._uncut_bytes = 0
+
+    @cached_property
+    def _total_bytes(self) -> int:
+        return self.backend.total_bytes()
+
+    def budget_bytes(self, budget: Budget, in_use_bytes: int, pressed: bool = False) -> int:
+        """A step is `pressed` if it would otherwise be refused."""
+        asked = budget.nbytes if budget.share is None else int(budget.share * self._total_bytes)
+        if asked is not None and self.backend.is_host:  # swap may well hold more than is free
+            return asked
+        if self._capacity is None:
+            self.backend.make_room_for(asked)
+            self._capacity, self._shortages = self.backend.capacity(in_use_bytes), self.backend.shortages()
+            _warn_if_above(asked, self._capacity.safe, "budget", str(self.backend.device))
+        elif self._may_rise:
+            self._capacity = self._capacity.greater(self.backend.capacity(in_use_bytes))
+        self._may_rise = False
+        if asked is not None:
+            return min(asked, self._capacity.safe)
+        return self._capacity.safe if pressed else self._capacity.comfortable
+
+    def lower(self, budget_bytes: int) -> int:
+        """The allocator ran out under this budget. Returns the new limit."""
+        self._uncut_bytes = max(self._uncut_bytes, budget_bytes)
+        cut = int(max(budget_bytes * (1 - _CUT), self._uncut_bytes * (1 - _MOST_CUT)))
+        self._capacity = self.backend.capacity(0).lesser(Capacity(cut, cut))
+        self._shortages = self.backend.shortages()
+        warnings.warn(
+            f"fit: {self.backend.device} ran out of memory under a budget of {format_size(budget_bytes)}, "
+            f"so steps are now planned for at most {format_size(self._capacity.safe)}",
+            stacklevel=1,
+        )
+        return self._capacity.safe
+
+    def notice_shortages(self) -> None:
+        """The allocator may have run out in code that is not ours, as when another program has started."""
+        if self._capacity is not None and (count := self.backend.shortages()) != self._shortages:
+            self._capacity, self._shortages = self._capacity.lesser(self.backend.capacity(0)), count
+
+    def notice_state(self, state_bytes: int) -> None:
+        """New optimizer state lies between that step's gradients, which leave holes too small for
+        activations. Their pages are given back once, or they would stay reserved for ever.
+        """
+        if state_bytes > self._state_bytes:
+            self._state_bytes = state_bytes
+            self.backend.empty_cache()
+
+    def reconsider(self) -> None:
+        """Before a refusal: what took the device's memory may have gone."""
+        self._may_rise = True
+
+    def margin_bytes(self, weight_bytes: int, unseen_bytes: int) -> int:
+        """`unseen_bytes` are allocated, but by no tensor that we know. Their growth comes out of it."""
+        if self._first_unseen_bytes is None:
+            self._first_unseen_bytes = unseen_bytes
+        margin = self.backend.margin
+        crept = min(max(0, unseen_bytes - self._first_unseen_bytes), margin.creep_bytes)
+        return margin.bytes_for(weight_bytes) - crept + self._learnt_bytes
+
+    def learn(self, planned_bytes: int, measured_bytes: int) -> None:
+        """Set aside from now on what a step took beyond its plan."""
+        learnt = min(self._learnt_bytes + measured_bytes - planned_bytes, int(_MOST_LEARNT * planned_bytes))
+        self._learnt_bytes = max(self._learnt_bytes, learnt)
+
+
+class Staged(NamedTuple):
+    """The pinned bytes of optimizer state that lives on the host."""
+
+    now: int = 0
+    settled: int = 0
+
+
+class HostLimit:
+    """Turns `host_budget` into the bytes that are left for offloaded activations."""
+
+    def __init__(self, budget: Budget) -> None:
+        self._asked = budget.nbytes if budget.share is None else int(budget.share * host.total_bytes())
+        self._usable_bytes: int | None = None
+
+    @property
+    def most_bytes(self) -> int:
+        return host.total_bytes() if self._asked is None else self._asked
+
+    def check(self, staged: Staged) -> None:
+        if self._asked is not None and staged.settled > self._asked:
+            raise BudgetError(
+                f"fit: the optimizer's state takes {format_size(staged.settled)} of host memory but "
+                f"host_budget is {format_size(self._asked)}; raise it, or shard the state over more ranks",
+                self._asked,
+                staged.settled,
+            )
+
+    def offload_bytes(self, staged: Staged, own_pool_bytes: int) -> int:
+        pools = tiers.pinned_pool_bytes()
+        if self._usable_bytes is None:
+            self._usable_bytes = host.available_bytes() // host.local_ranks() + staged.now + pools
+            _warn_if_above(self._asked, int(_MOST_HOST_SHARE * self._usable_bytes), "host_budget", "the host")
+        others = pools - own_pool_bytes  # of other fitted models
+        if self._asked is None:
+            nbytes = int(_DEFAULT_HOST_SHARE * (self._usable_bytes - staged.settled)) - others
+        else:
+            nbytes = min(self._asked, int(_MOST_HOST_SHARE * self._usable_bytes)) - others - staged.settled
+        return max(0, nbytes - nbytes % tiers.GRAIN_BYTES)
+
+
+def _warn_if_above(asked: int | None, most: int, argument: str, place: str) -> None:
+    if asked is not None and asked > most:
+        warnings.warn(
+            f"fit: {argument} is {format_size(asked)}, but {place} can safely give this process only "
+            f"{format_size(most)}, so steps are planned for that",
+            stacklevel=1,
+        )

@@ -1,0 +1,64 @@
+"""Where a fitted model's tensors are, and the places and limits that they have."""
+
+import weakref
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from tightfit import _torch
+from tightfit._torch import fsdp
+from tightfit.device.backends import HOST, backend_of, fitting_device, is_host
+from tightfit.device.tiers import GRAIN_BYTES, Tier, tier_for
+from tightfit.memory.budget import Budget
+from tightfit.memory.limits import DeviceLimit, HostLimit, Staged
+from tightfit.memory.wrappers import Wrapping, under_ddp, under_fsdp
+
+
+class ModelMemory:
+    """One model's weights and device, its tier for offloading, and its limits."""
+
+    def __init__(self, module: nn.Module | None, offload: Path | bool | None, host_budget: Budget) -> None:
+        self.module, self.device, self._offload = module, HOST, offload
+        self.modules: list[nn.Module] = []
+        self.weights: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()  # by id
+        self.host_limit = HostLimit(host_budget)
+        self.tiers: dict[torch.device, Tier | None] = {}
+        self.limits: dict[torch.device, DeviceLimit] = {}
+        self._ddp: weakref.ref[nn.parallel.DistributedDataParallel] | None = None
+
+    def find_device(self, arguments: Sequence[Tensor]) -> torch.device:
+        """Also notes the module's weights. A function's come to light as it runs."""
+        if self.module is not None:
+            self.modules, tensors = _torch.members(self.module)
+            self.weights.update((id(t), t) for t in tensors if id(t) not in self.weights)
+        if (ddp := _torch.active_ddp()) is not None:
+            self._ddp = weakref.ref(ddp)
+        tensors = list(self.weights.values())
+        if all(is_host(weight.device) for weight in tensors):
+            tensors += arguments
+        self.device = fitting_device(tensor.device for tensor in tensors)
+        return self.device
+
+    def tier(self, device: torch.device) -> Tier | None:
+        if device not in self.tiers:
+            self.tiers[device] = tier_for(self._offload, device, self.host_limit.most_bytes)
+        return self.tiers[device]
+
+    def limit(self, device: torch.device) -> DeviceLimit:
+        if device not in self.limits:
+            self.limits[device] = DeviceLimit(backend_of(device))
+        return self.limits[device]
+
+    def offload_bytes(self, staged: Staged, tier: Tier) -> int | None:
+        # torch pins a few bytes for the audit's answers.
+        nbytes = max(0, self.host_limit.offload_bytes(staged, tier.pool_bytes) - GRAIN_BYTES)
+        tier.shrink_to(nbytes)  # optimizer state may have come since it grew
+        return nbytes
+
+    def wrapping(self) -> Wrapping:
+        if self._ddp is not None and (ddp := self._ddp()) is not None:
+            return under_ddp(ddp)
+        groups = fsdp.groups_in(self.modules)
+        return under_fsdp(groups, self.device) if groups else Wrapping()

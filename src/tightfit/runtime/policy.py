@@ -1,0 +1,140 @@
+"""Every choice of a plan, as a function of a memory snapshot and a trace. No tensor comes near it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from tightfit.memory.snapshot import Leaf, MemorySnapshot
+from tightfit.planner.chain import Schedule
+from tightfit.planner.choose import Planner
+from tightfit.planner.simulate import Outcome
+from tightfit.runtime.solver import Solver, Terms, placed
+from tightfit.tracing.trace import Entry, ProgramCall, Trace
+
+# With no step to go by, a forward keeps everything only while that takes less than this share of the room.
+_BLIND_SHARE = 0.25
+
+
+@dataclass(frozen=True)
+class StepPlan:
+    """A schedule, with the snapshot and the trace for which it was chosen."""
+
+    snapshot: MemorySnapshot
+    trace: Trace
+    planner: Planner
+    schedule: Schedule
+    least: bool  # the user asked for the least memory
+
+    @cached_property
+    def outcome(self) -> Outcome:
+        return self.planner.outcome(self.schedule)
+
+    @cached_property
+    def optimizer_peak_bytes(self) -> int:
+        return self.snapshot.optimizer_peak_bytes(self.trace.leaves)
+
+    def total(self, own_bytes: int) -> int:
+        """The device's peak, if the step's own tensors take this much at theirs."""
+        others = self.snapshot.fixed_bytes + self.snapshot.loose_bytes
+        return max(others + own_bytes, self.optimizer_peak_bytes)
+
+    @property
+    def peak_bytes(self) -> int:
+        return self.total(self.outcome.peak_bytes)
+
+    @property
+    def unconstrained(self) -> Outcome:
+        return self.planner.outcome(self.planner.unconstrained)
+
+    @property
+    def needs_spilling(self) -> bool:
+        spilled = sum(self.trace.spilled.values())
+        return spilled > 0 and self.planner.floor_bytes + spilled > self.snapshot.free_bytes
+
+    @property
+    def may_keep_caches(self) -> bool:
+        """Through a backward, for another one over the same graph."""
+        plain = not any(group.span or group.offload.value for group in self.schedule)
+        return plain and not self.least and 2 * self.outcome.peak_bytes <= self.snapshot.free_bytes
+
+    def admits(self, snapshot: MemorySnapshot, entries: Sequence[Entry]) -> bool:
+        """Whether a forward that has come this far, to a program, may go on following this plan."""
+        expected = self.trace.entries[: len(entries)]
+        now, then = entries[-1], expected[-1]
+        if list(map(type, entries)) != list(map(type, expected)):
+            return False
+        assert isinstance(now, ProgramCall) and isinstance(then, ProgramCall)
+        more = now.base_bytes - then.base_bytes + snapshot.loose_bytes - self.snapshot.forward_bytes
+        peak_bytes = snapshot.fixed_bytes + self.outcome.peak_bytes + more
+        return now.program is then.program and peak_bytes <= snapshot.budget
+
+
+@dataclass(frozen=True)
+class Policy:
+    """Chooses plans. None means that no plan fits, so memory must be freed or the step refused."""
+
+    solver: Solver
+    terms: Terms
+    least: bool = False  # the user asked for the least memory
+    cautious: bool = False  # the allocator has run out, so the rest of the step is as lean as it can be
+
+    def planner(self, snapshot: MemorySnapshot, trace: Trace) -> Planner:
+        return self.solver.planner(snapshot, trace, self.terms)
+
+    def leanest(self, snapshot: MemorySnapshot, trace: Trace) -> StepPlan:
+        """Whether it fits or not."""
+        while True:
+            planner = self.planner(snapshot, trace)
+            if not self.solver.compile(trace, planner.leanest):
+                return StepPlan(snapshot, trace, planner, planner.leanest, self.least)
+
+    def plan(self, snapshot: MemorySnapshot, trace: Trace) -> StepPlan | None:
+        """The fastest plan within the budget."""
+        plan = self.leanest(snapshot, trace) if self.least or self.cautious else None
+        while plan is None:
+            planner = self.planner(snapshot, trace)
+            if (schedule := planner.within(snapshot.free_bytes)) is None:
+                return None
+            if not self.solver.compile(trace, schedule):
+                plan = StepPlan(snapshot, trace, planner, schedule, self.least)
+        return plan if plan.peak_bytes <= snapshot.budget else None
+
+    def expect(self, snapshot: MemorySnapshot, guess: Trace) -> StepPlan | None:
+        """Before a forward, for an earlier step's trace. Old outputs are often let go before backward."""
+        passing = max(0, snapshot.loose_bytes - guess.drift_bytes)
+        return self.plan(replace(snapshot, loose_bytes=guess.drift_bytes, forward_bytes=passing), guess)
+
+    def revise(self, followed: StepPlan | None, snapshot: MemorySnapshot, trace: Trace) -> StepPlan | None:
+        """Before a backward: the schedule that forward followed if it still serves, or else a new one."""
+        if followed is not None and _outline(followed.trace) == _outline(trace):
+            planner = self.planner(snapshot, replace(trace, fixed=()))
+            plan = StepPlan(snapshot, trace, planner, followed.schedule, self.least)
+            fits_host = self.terms.host_bytes is None or plan.outcome.host_bytes <= self.terms.host_bytes
+            if fits_host and plan.peak_bytes <= snapshot.budget:
+                return plan
+        return self.plan(snapshot, trace)
+
+    def could_fit(self, snapshot: MemorySnapshot, trace: Trace) -> bool:
+        """As `plan`, but nothing is compiled."""
+        fits = self.planner(snapshot, trace).within(snapshot.free_bytes) is not None
+        return fits and snapshot.optimizer_peak_bytes(trace.leaves) <= snapshot.budget
+
+    def may_keep_all(self, snapshot: MemorySnapshot, nbytes: int, last: StepPlan | None) -> bool:
+        """For a forward without a plan, which would then hold `nbytes`."""
+        was_ample = last is not None and 1.25 * last.unconstrained.peak_bytes <= last.snapshot.free_bytes
+        return not self.least and nbytes <= (1 if was_ample else _BLIND_SHARE) * snapshot.free_bytes
+
+
+def at_best(snapshot: MemorySnapshot) -> MemorySnapshot:
+    """As it would be if the caller let go of earlier outputs, and all else were evicted."""
+    return replace(snapshot, loose_bytes=0, rival_bytes=0, pool_bytes=0, detains_gradients=False)
+
+
+def alone(call: ProgramCall, first: int, leaves: Sequence[Leaf]) -> Trace:
+    """A step that has only this program. It leaves out what came before, so that it is planned once."""
+    own = (Leaf(k, n, max(0, start - first), stop - first) for k, n, start, stop in leaves if stop >= first)
+    return Trace((ProgramCall(call.program, 0),), tuple(own))
+
+
+def _outline(trace: Trace) -> list[object]:
+    return [*placed(trace.entries), sum(entry.length for entry in trace.entries)]

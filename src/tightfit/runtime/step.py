@@ -1,0 +1,120 @@
+"""One training step, from the call of forward to the end of backward."""
+
+import contextlib
+import contextvars
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tightfit import _torch
+from tightfit.capture.outputs import has_its_loss, tensors_in
+from tightfit.device.graphs import Recorder
+from tightfit.executor.context import Callbacks
+from tightfit.executor.program import SizedProgram
+from tightfit.executor.run import ProgramRun
+from tightfit.executor.turns import turn_of
+from tightfit.runtime.fitted import Fitted
+from tightfit.runtime.governor import Governor
+from tightfit.runtime.meter import Meter
+from tightfit.runtime.scope import Scope, Undo
+from tightfit.runtime.uncaptured import UncapturedCode
+from tightfit.tracing.trace import ProgramCall
+
+
+class Step(NamedTuple):
+    """The parts of the step whose forward is running, for the captured graphs in it."""
+
+    scope: Scope
+    meter: Meter
+    governor: Governor
+    callbacks: Callbacks
+    run_program: Callable[[SizedProgram, list[Tensor]], dict[int, Tensor]]
+
+
+current: contextvars.ContextVar[Step | None] = contextvars.ContextVar("tightfit_step", default=None)
+
+
+def run_step(
+    fitted: Fitted, forward: Callable[[Step], Any], arguments: Sequence[Tensor], undo: Undo | None = None
+) -> tuple[Any, Governor]:
+    """Measure, plan, run and learn. With `undo` it is a trial, which has no backward.
+
+    It returns when forward does. Autograd calls `backward_reaches` later, from the nodes that forward made.
+    """
+    scope = Scope(fitted, arguments, undo)  # holds the step's tensors, and runs what it is told to
+    meter = Meter(scope)  # measures all else that is on the device
+    governor = Governor(scope, meter)  # decides, by the policy
+
+    def run_program(program: SizedProgram, inputs: list[Tensor]) -> dict[int, Tensor]:
+        """Forward has come to a captured program."""
+        is_first = not any(isinstance(entry, ProgramCall) for entry in scope.tracer.entries)
+        if scope.moves_to(program.device):
+            meter.latest = None
+        has_new_inputs = scope.note_read(inputs)
+        governor.before_program(program)
+        scope.tracer.program(program, inputs)
+        if is_first or has_new_inputs:
+            meter.measure()  # 1. Measure.
+        if is_first and not scope.trial:
+            governor.expect(program)  # 2. Plan, for a step like the last one.
+        groups, keep = governor.admit(program)
+        run = ProgramRun(scope, callbacks, program, groups, scope.tracer.calls - program.length)
+        return scope.run(run, inputs, keep)  # 3. Run.
+
+    def backward_reaches(stop: int | None) -> None:
+        """Backward has come to one of this forward's nodes."""
+        with turn_of(scope.thread):
+            if scope.pass_id != _torch.backward_pass_id():
+                _refuse_late_autocast(scope)
+                meter.measure()  # 4. Measure again.
+                plan = governor.plan_backward()  # 5. Plan, for the step as it really went.
+                scope.follow(plan)  # 6. Run: each node replays what the plan has dropped.
+                fitted.learn(plan, scope.passes == 1, meter.first_resident_bytes)  # 7. Learn.
+            scope.reach(stop)
+
+    callbacks = Callbacks(backward_reaches, governor.recover, governor.refusal)
+    step = Step(scope, meter, governor, callbacks, run_program)
+    try:
+        with _in_forward(step):
+            result = forward(step)
+        returned = list(filter(_torch.has_plain_storage, tensors_in(result)))
+        scope.tracer.returned(returned, has_its_loss(result))
+        governor.check_forward()
+        scope.seal(returned, callbacks)
+    except BaseException as error:
+        scope.abandon()
+        if isinstance(error, torch.OutOfMemoryError):
+            raise governor.refusal(error)  # noqa: B904
+        raise
+    return result, governor
+
+
+@contextlib.contextmanager
+def _in_forward(step: Step) -> Iterator[None]:
+    fitted = step.scope.fitted
+    token, built = current.set(step), fitted.built()
+    try:
+        with _torch.keeping_saving_hooks_allowed(), UncapturedCode(step.scope, step.governor):
+            yield
+    finally:
+        current.reset(token)
+    if fitted.built() != built:
+        # Tracing leaves cycles that hold this step's frames, and so its tensors. After a failed
+        # trace they can hold a guard too, which switches autograd off as it dies.
+        with _torch.keeping_dispatch_keys():
+            gc.collect()
+    if fitted.options.cuda_graphs:
+        Recorder.check(fitted.memory.device)  # only now is a function's device known
+
+
+def _refuse_late_autocast(scope: Scope) -> None:
+    late = torch.is_autocast_enabled(scope.ledger.device.type) and not scope.under_autocast
+    menus = (menu for run in scope.runs() for menu in run.program.menus) if late else ()
+    if any(menu.traits.autocast_matters for menu in menus) and not torch.is_grad_enabled():
+        raise RuntimeError(
+            "fit: backward runs under autocast and forward did not, so plain PyTorch would round the "
+            "gradients in a way that was not planned; call backward outside the autocast block"
+        )
