@@ -44,8 +44,9 @@ def check(source: str, compile: bool = False) -> Outcome:
             loop.forward = tightfit.fit(loop.forward, "min", compile=compile, **module.options(folder))
             _train_until_it_fits(module, loop, outcome)
     except Exception as error:
-        if _DOCUMENTED.match(str(error)):
-            outcome.facts.add("stopped at a documented limit")
+        known = (text for text, cause in _DOCUMENTED.items() if re.search(cause, source))
+        if refusal := next((text for text in known if re.match(text, str(error))), None):
+            outcome.facts.add(f"stopped at a documented error ({refusal})")
         else:
             outcome.failure, outcome.details = _crash(error), traceback.format_exc()
     else:

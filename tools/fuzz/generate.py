@@ -8,8 +8,10 @@ from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from dataclasses import replace
 
 from fuzz import statements, steps
-from fuzz.eager import accepts
+from fuzz.compare import first_difference
+from fuzz.eager import accepts, eager_log
 from fuzz.program import Program
+from fuzz.rounding import jittered_logs
 from fuzz.templates import expand
 
 _TRIES = 8
@@ -34,7 +36,7 @@ def generate(seed: int | str) -> Program:
         program = _with_statements(_outline(rng), rng)
         for _ in range(_TRIES):
             candidate = replace(program, steps=_steps(rng))
-            if accepts(candidate.source()):
+            if accepts(candidate.source()) and not _checkpoint_changes_the_result(candidate.source()):
                 return candidate
 
 
@@ -93,3 +95,17 @@ def _steps(rng: random.Random) -> tuple[str, ...]:
         expand(rng.choice(steps.STEPS), rng, {}, {"one": call(number), "two": call(rng.randrange(6))})
         for number in range(rng.randint(2, 4))
     )
+
+
+def _checkpoint_changes_the_result(source: str) -> bool:
+    """It does after `train()` between forward and backward, or if it is reentrant under `autograd.grad`.
+
+    Then there is no oracle: `fit` treats a `checkpoint` that it captures as a plain call, and not others.
+    """
+    if "= checkpoint(" not in source:
+        return False
+    try:
+        plain = eager_log(f"{source}\ncheckpoint = lambda function, x, use_reentrant: function(x)")
+    except Exception:
+        return True
+    return first_difference(plain, eager_log(source), lambda: jittered_logs(source)) is not None
