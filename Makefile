@@ -10,13 +10,22 @@ CUDA_INSTALLED := $(if $(filter file,$(origin CUDA_PYTHON)),.venv-cuda/installed
 # That Python on a GPU if it finds one, and otherwise on the simulator.
 ON_CUDA := PYTHONPATH="$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH}" PYTHON="$(CUDA_PYTHON)" tools/cudasim/run --unless-gpu
 
-.PHONY: demo test test-cuda gpu-report fuzz samples lint
+.PHONY: demo test test-quick test-cuda gpu-report fuzz samples lint
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/finetune.py --compare $(ARGS)
 
 test: $(VENV)/installed
 	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+# Some files for each part of the library, in under 2 minutes on two cores.
+QUICK := tests/planner tests/capture tests/test_api.py tests/test_released_interface.py \
+	$(addprefix tests/runtime/test_,policy.py autograd.py writes.py) \
+	$(addprefix tests/zero/test_,partition.py precision.py) \
+	$(addprefix tests/checkpoint/test_,format.py objects.py damage.py)
+
+test-quick: $(VENV)/installed
+	$(BIN)/python -m pytest -n 2 $(QUICK) $(ARGS)
 
 test-cuda: $(CUDA_INSTALLED)
 	$(ON_CUDA) -m pytest -m cuda -n 2 -rfEs $(ARGS)
@@ -34,6 +43,8 @@ lint: $(VENV)/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+	$(BIN)/python tools/boundaries.py
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
