@@ -49,7 +49,7 @@ def test_below_the_floor_there_is_no_plan_and_the_leanest_tells_what_is_needed()
     assert policy().leanest(snapshot, STEP).peak_bytes == 1100
 
 
-@pytest.mark.parametrize("setting", ["least", "cautious"])
+@pytest.mark.parametrize("setting", ["least", "ran_short"])
 def test_the_leanest_plan_whatever_the_room(setting):
     assert policy(**{setting: True}).plan(MemorySnapshot(5000, WEIGHTS), STEP).peak_bytes == 1100
 

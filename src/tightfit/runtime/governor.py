@@ -31,7 +31,6 @@ class Governor:
     def __init__(self, scope: Scope, meter: Meter) -> None:
         self._scope, self._meter, self._fitted = scope, meter, scope.fitted
         options, last = scope.fitted.options, scope.fitted.history.plan
-        self._manual = options.manual
         self._spilling = options.budget.least or (last is not None and last.needs_spilling)
         self._unspilled_bytes = 0  # what was left after the last spill
 
@@ -45,16 +44,16 @@ class Governor:
 
     def _policy(self, replacing: bool = True) -> Policy:
         """A plan that is `replacing` the old one may use the host memory that the old one has taken."""
-        scope, left = self._scope, self._host_bytes_left()
-        host_bytes = None if left is None else max(0, left + replacing * scope.offloaded_bytes)
-        terms = Terms(self._manual, None if scope.tier is None else scope.tier.bytes_per_ns, host_bytes)
-        return Policy(self._fitted.solver, terms, self._fitted.options.budget.least, not scope.may_recover)
+        scope, options, left = self._scope, self._fitted.options, self._host_bytes_left()
+        host_bytes = None if left is None else max(0, left + (scope.offloaded_bytes if replacing else 0))
+        manual = options.manual or (scope.tracer.has_marks and not options.budget.given)
+        terms = Terms(manual, None if scope.tier is None else scope.tier.bytes_per_ns, host_bytes)
+        return Policy(self._fitted.solver, terms, options.budget.least, ran_short=not scope.may_recover)
 
     # Decisions, in the order of a step
 
-    def before_program(self, program: SizedProgram) -> None:
+    def spill_before(self, program: SizedProgram) -> None:
         own_bytes = self._scope.account.nbytes
-        self._manual |= program.marked and not self._fitted.options.budget.given
         if self._scope.tier is not None and own_bytes:
             self._unspilled_bytes = 0
             self._keep_spilling(own_bytes + program.least_forward_bytes > self._meter.snapshot.free_bytes)
@@ -69,6 +68,7 @@ class Governor:
                 if not self._free_memory():
                     scope.may_keep = False
                     return
+            # A plan that is slowed by the pool of another step's recording is made again without it.
             elif plan.least or plan.schedule == plan.planner.fastest or not self._evict_a_recording(first):
                 scope.plan = self._reserved(plan)
 
@@ -81,9 +81,10 @@ class Governor:
         assert isinstance(call, ProgramCall)
         scope.plan, trace = None, alone(call, first, list(tracer.leaves.values()))
         nbytes, snapshot = self._check_alone(call, trace), self._meter.snapshot
-        if self._manual and scope.may_recover and not scope.trial:
-            return list(self._policy(replacing=False).planner(snapshot, trace).fastest), True
-        fits = self._policy().may_keep_all(snapshot, scope.held_bytes + nbytes, self._fitted.history.plan)
+        policy = self._policy(replacing=False)
+        if policy.terms.manual and scope.may_recover and not scope.trial:
+            return list(policy.planner(snapshot, trace).fastest), True
+        fits = policy.may_keep_all(snapshot, scope.held_bytes + nbytes, self._fitted.history.plan)
         scope.may_keep &= fits and not scope.trial
         if scope.may_keep:
             return program.keeping_all(), True
@@ -101,7 +102,7 @@ class Governor:
             least = call.base_bytes + call.program.least_forward_bytes
             floor = max(lasting.fixed_bytes + planner.floor_bytes, lasting.optimizer_peak_bytes(trace.leaves))
             if floor > lasting.budget:
-                error = self._refusal(lasting, trace, partial=True)
+                error = self._error(lasting, trace, partial=True)
             elif least > snapshot.free_bytes:
                 error = explain.overdrawn(snapshot, least, self._remedies())
             else:
@@ -125,6 +126,7 @@ class Governor:
             if not self._free_memory():
                 scope.evict()
                 own_bytes = scope.account.nbytes + coming_bytes + held
+                # If evicting freed nothing, no remedy is left.
                 if scope.held_bytes == held and own_bytes > meter.measure().free_bytes:
                     raise explain.overdrawn(snapshot, own_bytes, self._remedies())
             snapshot = meter.measure()
@@ -137,8 +139,8 @@ class Governor:
             snapshot = at_best(self._meter.measure())
             if self._policy().could_fit(snapshot, trace):
                 return
-            if not (self._spill() or self._raise_the_limit()):
-                raise self._refusal(snapshot, trace)
+            if not (self._spill() or self._take_all_the_device_has()):
+                raise self._error(snapshot, trace)
 
     def foresee(self) -> StepPlan:
         """For a trial: the plan that backward would make, if the caller kept what it holds now."""
@@ -146,8 +148,8 @@ class Governor:
             trace, snapshot = self._scope.trace(), replace(self._meter.measure(), detains_gradients=False)
             if plan := self._policy().plan(snapshot, trace):
                 return plan
-            if not (self._spill() or self._raise_the_limit()):
-                raise self._refusal(snapshot, trace)
+            if not (self._spill() or self._take_all_the_device_has()):
+                raise self._error(snapshot, trace)
 
     def plan_backward(self) -> StepPlan:
         scope, meter = self._scope, self._meter
@@ -161,7 +163,7 @@ class Governor:
                 return plan if scope.plan and plan.schedule == scope.plan.schedule else self._reserved(plan)
             if not self._free_memory():
                 if not last_resorts:
-                    raise self._refusal(snapshot, trace)
+                    raise self._error(snapshot, trace)
                 last_resorts.pop(0)()
                 meter.measure()
 
@@ -182,8 +184,8 @@ class Governor:
             scope.follow(self._reserved(plan))
             scope.plan, scope.keeps_caches = None, False
 
-    def refusal(self, error: torch.OutOfMemoryError) -> BudgetError:
-        """The error to raise. Other ranks that share an optimizer with this one raise it too."""
+    def end_with(self, error: torch.OutOfMemoryError) -> BudgetError:
+        """Returns the error to raise. Other ranks that share an optimizer with this one raise it too."""
         if isinstance(error, BudgetError):
             refusal = error
         else:
@@ -203,7 +205,7 @@ class Governor:
                 if rival.held_bytes + rival.offloaded_bytes < held:
                     self._meter.measure()
                     return True
-        return self._evict_a_recording(None) or self._raise_the_limit()
+        return self._evict_a_recording(None) or self._take_all_the_device_has()
 
     def _evict_a_recording(self, sparing: SizedProgram | None) -> bool:
         evicted = any(cache.evict(sparing) for cache in self._scope.ledger.recordings)
@@ -211,7 +213,8 @@ class Governor:
             self._meter.measure()
         return evicted
 
-    def _raise_the_limit(self) -> bool:
+    def _take_all_the_device_has(self) -> bool:
+        """Give up the comfort that a default budget leaves. A budget that the user gave is never passed."""
         if self._meter.pressed:
             return False
         self._meter.pressed, before = True, self._meter.snapshot.budget
@@ -239,7 +242,7 @@ class Governor:
             self._scope.tier.reserve(plan.outcome.host_bytes - self._scope.offloaded_bytes)
         return plan
 
-    def _refusal(self, snapshot: MemorySnapshot, trace: Trace, partial: bool = False) -> BudgetError:
+    def _error(self, snapshot: MemorySnapshot, trace: Trace, partial: bool = False) -> BudgetError:
         plan = self._policy().leanest(snapshot, trace)
         return explain.refusal(plan, self._remedies(), partial, self._fitted.options.outputs is None)
 

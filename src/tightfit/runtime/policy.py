@@ -1,4 +1,7 @@
-"""Every choice of a plan, as a function of a memory snapshot and a trace. No tensor comes near it."""
+"""Every choice of a plan, as a function of a memory snapshot and a trace. No tensor comes near it.
+
+Its only effect is that the solver compiles the variants that a plan picks, to learn their true costs.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -13,6 +16,7 @@ from tightfit.tracing.trace import Entry, ProgramCall, Trace
 
 # With no step to go by, a forward keeps everything only while that takes less than this share of the room.
 _BLIND_SHARE = 0.25
+_AMPLE = 1.25  # with this much to spare in the last step, one of another size may well fit too
 
 
 @dataclass(frozen=True)
@@ -53,7 +57,7 @@ class StepPlan:
 
     @property
     def may_keep_caches(self) -> bool:
-        """Through a backward, for another one over the same graph."""
+        """Whether there is room to keep all activations through a backward, for a second one."""
         plain = not any(group.span or group.offload.value for group in self.schedule)
         return plain and not self.least and 2 * self.outcome.peak_bytes <= self.snapshot.free_bytes
 
@@ -64,6 +68,7 @@ class StepPlan:
         if list(map(type, entries)) != list(map(type, expected)):
             return False
         assert isinstance(now, ProgramCall) and isinstance(then, ProgramCall)
+        # What is held around the program now, beyond what the plan has allowed for.
         more = now.base_bytes - then.base_bytes + snapshot.loose_bytes - self.snapshot.forward_bytes
         peak_bytes = snapshot.fixed_bytes + self.outcome.peak_bytes + more
         return now.program is then.program and peak_bytes <= snapshot.budget
@@ -76,31 +81,31 @@ class Policy:
     solver: Solver
     terms: Terms
     least: bool = False  # the user asked for the least memory
-    cautious: bool = False  # the allocator has run out, so the rest of the step is as lean as it can be
+    ran_short: bool = False  # the allocator has run out, so the rest of the step is as lean as it can be
 
     def planner(self, snapshot: MemorySnapshot, trace: Trace) -> Planner:
         return self.solver.planner(snapshot, trace, self.terms)
 
     def leanest(self, snapshot: MemorySnapshot, trace: Trace) -> StepPlan:
-        """Whether it fits or not."""
+        """The plan that needs the least memory, even if that exceeds the budget."""
         while True:
             planner = self.planner(snapshot, trace)
-            if not self.solver.compile(trace, planner.leanest):
+            if not self.solver.had_to_compile(trace, planner.leanest):
                 return StepPlan(snapshot, trace, planner, planner.leanest, self.least)
 
     def plan(self, snapshot: MemorySnapshot, trace: Trace) -> StepPlan | None:
         """The fastest plan within the budget."""
-        plan = self.leanest(snapshot, trace) if self.least or self.cautious else None
+        plan = self.leanest(snapshot, trace) if self.least or self.ran_short else None
         while plan is None:
             planner = self.planner(snapshot, trace)
             if (schedule := planner.within(snapshot.free_bytes)) is None:
                 return None
-            if not self.solver.compile(trace, schedule):
+            if not self.solver.had_to_compile(trace, schedule):
                 plan = StepPlan(snapshot, trace, planner, schedule, self.least)
         return plan if plan.peak_bytes <= snapshot.budget else None
 
     def expect(self, snapshot: MemorySnapshot, guess: Trace) -> StepPlan | None:
-        """Before a forward, for an earlier step's trace. Old outputs are often let go before backward."""
+        """Before a forward, for an earlier step's trace. Old outputs count in backward as they did then."""
         passing = max(0, snapshot.loose_bytes - guess.drift_bytes)
         return self.plan(replace(snapshot, loose_bytes=guess.drift_bytes, forward_bytes=passing), guess)
 
@@ -121,7 +126,7 @@ class Policy:
 
     def may_keep_all(self, snapshot: MemorySnapshot, nbytes: int, last: StepPlan | None) -> bool:
         """For a forward without a plan, which would then hold `nbytes`."""
-        was_ample = last is not None and 1.25 * last.unconstrained.peak_bytes <= last.snapshot.free_bytes
+        was_ample = last is not None and _AMPLE * last.unconstrained.peak_bytes <= last.snapshot.free_bytes
         return not self.least and nbytes <= (1 if was_ample else _BLIND_SHARE) * snapshot.free_bytes
 
 

@@ -44,8 +44,8 @@ class Solver:
             self.plans += 1
         return planner
 
-    def compile(self, trace: Trace, schedule: Schedule) -> bool:
-        """Returns whether any variant had to be. Only then is its cost known, which may change the plan."""
+    def had_to_compile(self, trace: Trace, schedule: Schedule) -> bool:
+        """Compile the schedule's variants. Only then is their cost known, which may change the plan."""
         fixed = dict(trace.fixed)
         waiting = {
             variant: program.sites[index].name

@@ -40,42 +40,41 @@ current: contextvars.ContextVar[Step | None] = contextvars.ContextVar("tightfit_
 def run_step(
     fitted: Fitted, forward: Callable[[Step], Any], arguments: Sequence[Tensor], undo: Undo | None = None
 ) -> tuple[Any, Governor]:
-    """Measure, plan, run and learn. With `undo` it is a trial, which has no backward.
+    """Measure, plan, run and learn. With `undo`, a list for what it changes, it is a trial with no backward.
 
-    It returns when forward does. Autograd calls `backward_reaches` later, from the nodes that forward made.
+    The captured graphs inside `forward` call `run_program`. Later, autograd calls `backward_reaches`.
     """
     scope = Scope(fitted, arguments, undo)  # holds the step's tensors, and runs what it is told to
     meter = Meter(scope)  # measures all else that is on the device
     governor = Governor(scope, meter)  # decides, by the policy
 
     def run_program(program: SizedProgram, inputs: list[Tensor]) -> dict[int, Tensor]:
-        """Forward has come to a captured program."""
         is_first = not any(isinstance(entry, ProgramCall) for entry in scope.tracer.entries)
         if scope.moves_to(program.device):
             meter.latest = None
         has_new_inputs = scope.note_read(inputs)
-        governor.before_program(program)
+        governor.spill_before(program)
         scope.tracer.program(program, inputs)
         if is_first or has_new_inputs:
-            meter.measure()  # 1. Measure.
+            meter.measure()  # Measure.
         if is_first and not scope.trial:
-            governor.expect(program)  # 2. Plan, for a step like the last one.
+            governor.expect(program)  # Plan, for a step like the last one.
         groups, keep = governor.admit(program)
         run = ProgramRun(scope, callbacks, program, groups, scope.tracer.calls - program.length)
-        return scope.run(run, inputs, keep)  # 3. Run.
+        return scope.run(run, inputs, keep)  # Run.
 
     def backward_reaches(stop: int | None) -> None:
-        """Backward has come to one of this forward's nodes."""
+        """`stop` names a program by the index after its last call. It is None for uncaptured code."""
         with turn_of(scope.thread):
             if scope.pass_id != _torch.backward_pass_id():
                 _refuse_late_autocast(scope)
-                meter.measure()  # 4. Measure again.
-                plan = governor.plan_backward()  # 5. Plan, for the step as it really went.
-                scope.follow(plan)  # 6. Run: each node replays what the plan has dropped.
-                fitted.learn(plan, scope.passes == 1, meter.first_resident_bytes)  # 7. Learn.
+                meter.measure()  # Measure again.
+                plan = governor.plan_backward()  # Plan, for the step as it really went.
+                scope.follow(plan)  # Run: each node replays what the plan has dropped.
+                fitted.learn(plan, scope.passes == 1, meter.first_resident_bytes)  # Learn.
             scope.reach(stop)
 
-    callbacks = Callbacks(backward_reaches, governor.recover, governor.refusal)
+    callbacks = Callbacks(backward_reaches, governor.recover, governor.end_with)
     step = Step(scope, meter, governor, callbacks, run_program)
     try:
         with _in_forward(step):
@@ -87,7 +86,7 @@ def run_step(
     except BaseException as error:
         scope.abandon()
         if isinstance(error, torch.OutOfMemoryError):
-            raise governor.refusal(error)  # noqa: B904
+            raise governor.end_with(error)  # noqa: B904
         raise
     return result, governor
 
@@ -103,7 +102,7 @@ def _in_forward(step: Step) -> Iterator[None]:
         current.reset(token)
     if fitted.built() != built:
         # Tracing leaves cycles that hold this step's frames, and so its tensors. After a failed
-        # trace they can hold a guard too, which switches autograd off as it dies.
+        # trace they can hold one of torch's C++ guards too, which switches autograd off as it dies.
         with _torch.keeping_dispatch_keys():
             gc.collect()
     if fitted.options.cuda_graphs:

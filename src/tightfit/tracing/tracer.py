@@ -30,7 +30,7 @@ class StepTracer:
         self.account, self._saved, self._device = account, saved, account.ledger.device
         self.largest_step_bytes = 0  # that one eager operation has added
         self.entries: list[Entry] = []
-        self.calls = 0
+        self.calls, self.has_marks = 0, False
         self.leaves: dict[int, Leaf] = {}
         self.eager_gradients = False  # some of the step's backward is plain autograd's
         self._flows: dict[Any, Lifetime] = {}  # gradients that pass between programs and eager code
@@ -114,6 +114,7 @@ class StepTracer:
             if slot < program.roots:
                 self._gradient(inputs[slot], self.calls + readers[0], self.calls + readers[-1])
         self._saved.program_begins(self.calls)
+        self.has_marks |= program.marked
         self._add(ProgramCall(program, self.account.nbytes))
 
     def returned(self, tensors: Sequence[Tensor], with_loss: bool) -> None:
