@@ -270,3 +270,38 @@ def test_a_newer_forward_evicts_from_an_older_one():
             (each is twin and (twin(rows(1024)).sum() + twin(rows(1024, 1)).sum()).backward()) or None
         ),
     )
+
+
+@pytest.mark.parametrize("ending", ["an unused output", "a gradient penalty"])
+def test_a_loss_that_is_kept_after_backward_keeps_no_input(ending):
+    model = tightfit.fit(Net(lambda net, x: ((h := net.through(x)).square().mean(), h.abs().mean())), "min")
+    x = rows(256)
+    storage = weakref.ref(x.untyped_storage())
+    loss, unused = model(x)
+    if ending == "a gradient penalty":
+        loss = loss + torch.autograd.grad(loss, model.layers[0].weight, create_graph=True)[0].square().sum()
+    loss.backward()
+    del x, unused
+    gc.collect()
+    assert storage() is None and loss.grad_fn is not None
+
+
+def test_a_change_in_place_after_a_first_derivative_is_refused_as_in_eager():
+    def forward(net, x):
+        h = net.layers[0](x)
+        return h, h.sin().sum()
+
+    for model in twins(Net(forward, depth=1), "min"):
+        h, loss = model(rows())
+        (first,) = torch.autograd.grad(loss, model.layers[0].weight, create_graph=True)
+        h.detach().mul_(2)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            first.square().sum().backward()
+
+
+def test_a_hook_for_several_gradients_runs_though_one_is_absent():
+    model = tightfit.fit(Net(lambda net, x: (x * net.layers[0].bias, x * net.layers[1].bias)), "min")
+    seen = []
+    torch.autograd.graph.register_multi_grad_hook([layer.bias for layer in model.layers[:2]], seen.append)
+    model(rows())[0].sum().backward()
+    assert [[gradient is None for gradient in each] for each in seen] == [[False, True]]

@@ -163,12 +163,17 @@ def two_in_flight(model):
 
 
 def shrinking(net, x):
-    net.layers[1].weight.data.mul_(0.9)
+    net.layers[1].bias.data.mul_(0.9)
+    return (net.through(x, 2) * net.layers[1].bias).square().mean()
+
+
+def clamped(net, x):
+    net.layers[1].weight.data.clamp_(-0.1, 0.1)
     return net.through(x).square().mean()
 
 
 def renormed(net, x):
-    net.layers[1].weight.data = net.layers[1].weight.data * 0.9
+    net.layers[1].weight.data = net.layers[1].weight.data.clamp(-0.1, 0.1)
     return net.through(x).square().mean()
 
 
@@ -179,7 +184,7 @@ def power_iteration(net, x):
 
 
 @pytest.mark.parametrize("budget", ["min", "1GiB"])
-@pytest.mark.parametrize("forward", [shrinking, renormed, power_iteration])
+@pytest.mark.parametrize("forward", [shrinking, clamped, renormed, power_iteration])
 def test_a_forward_that_writes_through_data_while_another_is_in_flight(forward, budget):
     model, twin = twins(models.Net(forward, depth=4), budget)
     for _ in range(2):
@@ -202,3 +207,33 @@ def test_a_write_through_data_after_a_graph_break_is_refused_if_it_changes_value
     else:
         with pytest.raises(RuntimeError, match=r"overwritten through \.data"):
             model(models.rows(256)).backward()
+
+
+@pytest.mark.parametrize("trains", [True, False])
+def test_a_product_whose_operand_the_next_forward_overwrites_is_refused(trains):
+    def forward(net, x):
+        net.layers[1].weight.data.mul_(0.9)
+        return net.through(x).square().mean()
+
+    model, twin = twins(models.Net(forward, depth=4), "min")
+    for each in (model, twin):
+        each.layers[1].requires_grad_(trains)
+    both(model, twin, lambda each: each(models.rows(256)).backward())
+    with pytest.raises(RuntimeError, match=r"overwritten through \.data"):
+        two_in_flight(model)
+
+
+def test_a_weight_that_is_swapped_and_put_back_in_forward():
+    @torch.compiler.disable
+    def with_other_values(weight, x):
+        before = weight.data.clone()
+        weight.data.mul_(2)
+        result = x.detach() @ weight.data
+        weight.data.copy_(before)
+        return result
+
+    def forward(net, x):
+        x = net.through(x)
+        return (x * with_other_values(net.layers[1].weight, x)).mean()
+
+    both(*twins(models.Net(forward, depth=4), "min"), lambda each: each(models.rows(256)).backward())

@@ -19,7 +19,7 @@ from tightfit.api import Stats
 from tightfit.memory.budget import Budget
 
 _AMPLE = 1 << 32
-_REFUSALS = 6
+_REFUSALS = 16
 # Errors that the docs promise in place of eager's result, each with the code that may cause it.
 _DOCUMENTED = {
     "fit: create_graph=True must run": "create_graph=True",

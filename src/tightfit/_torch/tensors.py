@@ -17,6 +17,7 @@ _PLAIN_DISPATCH = (Tensor.__torch_dispatch__, FakeTensor.__torch_dispatch__)
 _has_storage = torch._C._has_storage
 _is_functorch_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
 _Subclass = TypeVar("_Subclass", bound=Tensor)
+_COUNTING_HOOKS = "torch.autograd.graph"
 
 
 def tensor_leaves(tree: Any) -> list[Tensor]:
@@ -60,7 +61,8 @@ def keep_none_from_hooks(tensor: Tensor) -> None:
     """
     hooks: Any = tensor._backward_hooks
     for key, hook in hooks.items() if hooks else ():
-        if not isinstance(hook, _OnlyWithGradient):
+        # torch's own hook for several tensors counts its calls.
+        if not isinstance(hook, _OnlyWithGradient) and getattr(hook, "__module__", "") != _COUNTING_HOOKS:
             hooks[key] = _OnlyWithGradient(hook)
 
 

@@ -320,7 +320,8 @@ class _Reader:
             op.asserts, op.foreign = True, "it assigns to .data"
             self.note_unseen(op.reads[0].storages)
         self.record(node, op, value)
-        _mind_unseen_writes(op, self.unseen)
+        if not op.heavy:  # a product's input is too large to give up, so its backward refuses if it must
+            _mind_unseen_writes(op, self.unseen)
         if hooked:
             op.foreign = "autograd must see a tensor's hook itself"
         if not isinstance(node.target, _torch.HigherOrderOperator):

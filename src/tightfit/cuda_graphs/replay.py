@@ -18,7 +18,7 @@ from tightfit.device.draws import drawing_again, own_random_state
 from tightfit.executor.audit import Comparison
 from tightfit.executor.cells import VersionWatch, copy_with_strides
 from tightfit.executor.context import Callbacks, Context
-from tightfit.executor.node import FREED, MODIFIED, OVERWRITTEN, Gradients, OwnNode
+from tightfit.executor.node import FREED, MODIFIED, OVERWRITTEN, Gradients, Relink
 from tightfit.executor.turns import turn_of
 
 Rerun = Callable[[list[Tensor]], dict[int, Tensor]]  # runs the program in a forward of its own
@@ -33,6 +33,8 @@ class GraphReplay:
     def forward(self, recording: Recording, inputs: Sequence[Tensor]) -> dict[int, Tensor]:
         program = self._program = recording.program
         self._recording, self._inputs = weakref.ref(recording), list(inputs)
+        for tensor in inputs:
+            _torch.keep_none_from_hooks(tensor)
         self._sources = recording.differentiable
         self.ends = [slot for slot in program.program.outputs if slot not in recording.constant_outputs]
         random = any(menu.traits.random for menu in program.menus)
@@ -47,7 +49,7 @@ class GraphReplay:
         self.context.read += (weakref.ref(w) for s, w in self._watches.items() if s in program.eager_reads)
         with torch.enable_grad():
             results = _ReplayNode.apply((self, outputs), *(inputs[slot] for slot in self._sources))
-            outputs.update(zip(self.ends, map(OwnNode.apply, results), strict=True))
+            outputs.update(zip(self.ends, (Relink.apply(t, [t]) for t in results), strict=True))
         for slot in (slot for slot in outputs if program.owners[slot] in program.eager_reads):
             watch = self._watches[slot] = VersionWatch()
             watch.follow(outputs[slot])

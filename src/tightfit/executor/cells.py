@@ -18,11 +18,12 @@ from tightfit.variants.variant import Variant
 class VersionWatch:
     """Tells whether a tensor that the user's code can reach has been changed in place."""
 
-    __slots__ = ("__weakref__", "_version", "overwritten", "position", "probe")
+    __slots__ = ("__weakref__", "_version", "position", "probe", "writes")
 
     def __init__(self, tensor: Tensor | None = None) -> None:
         self.position: int | None = None  # of its tensor among the forward's fingerprints
-        self.overwritten = False  # a forward has changed its values, perhaps without raising its version
+        # For each part that a forward has written to, its first and its latest fingerprint.
+        self.writes: dict[range, tuple[Tensor, Tensor]] = {}
         self.probe = tensor
         self._version = 0 if tensor is None else _torch.version(tensor)
 
@@ -39,6 +40,11 @@ class VersionWatch:
     @property
     def changed(self) -> bool:
         return self.probe is not None and _torch.version(self.probe) != self._version
+
+    @property
+    def overwritten(self) -> bool:
+        """Whether its values differ, even if its version does not. The host waits for the answer."""
+        return bool(self.writes) and not all(torch.equal(*prints) for prints in self.writes.values())
 
 
 @dataclass(eq=False, slots=True, weakref_slot=True)

@@ -89,8 +89,7 @@ def _root(run: ProgramRun, slot: int, tensor: Tensor, updated: bool = False) -> 
     cell = Cell(plain, None, watch, run.first + program.first_reader[slot])
     run.roots.append(weakref.ref(cell))
     will_be_updated = slot in program.updated and not updated  # which copies it anyway
-    # A norm in training saves the statistics that it updates, but its backward ignores their values.
-    if slot in program.eager_reads and not (will_be_updated or slot in program.quietly_updated):
+    if slot in program.eager_reads and not (will_be_updated or slot in program.statistics):
         context.read.append(weakref.ref(watch))
     if not (is_weight or slot in program.eager_reads or will_be_updated) and tensor.nbytes <= _COPIED_BYTES:
         context.adopt(cell.copy(), cell.born)

@@ -2,6 +2,7 @@
 
 import contextlib
 import operator
+import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -45,25 +46,29 @@ def attach(run: ProgramRun, call: SegmentCall, outputs: Sequence[Tensor], inputs
             sources = [inputs[position] for position in traits.differentiable_inputs]
             with contextlib.nullcontext() if torch.is_grad_enabled() else torch.enable_grad():
                 results = _SegmentNode.apply((run, call, attached), *sources)
-                for position, result in zip(traits.differentiable_outputs, results, strict=True):
-                    is_returned = site.outputs[position] in run.program.program.outputs
-                    attached[position] = OwnNode.apply(result) if is_returned and len(results) > 1 else result
+                for number, position in enumerate(traits.differentiable_outputs):
+                    attached[position] = result = results[number]
+                    # With a node of its own, its hooks run only if it gets a gradient.
+                    if len(results) > 1 and site.outputs[position] in run.program.program.outputs:
+                        attached[position] = own = Relink.apply(result, [result])
+                        own.grad_fn.keeps = run, call
+                        result.grad_fn.own_nodes[number] = weakref.ref(own.grad_fn)
         finally:
             _torch.pop_saving_hooks()
     return attached
 
 
-class OwnNode(torch.autograd.Function):
-    """Gives one of several outputs a node to itself, so that its hooks run only if it gets a gradient."""
+class Relink(torch.autograd.Function):
+    """Gives the one tensor in `data` a new node, which passes its gradient on to `history`."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+    def forward(ctx: Any, history: Tensor, data: list[Tensor]) -> Tensor:
         ctx.set_materialize_grads(False)
-        return tensor.detach()
+        return data[0].detach()
 
     @staticmethod
-    def backward(ctx: Any, *given: Tensor | None) -> Tensor | None:
-        return given[0]
+    def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, None]:
+        return given[0], None
 
 
 def _empty(kind: tuple[torch.dtype, torch.device]) -> Tensor:
@@ -75,8 +80,10 @@ class _SegmentNode(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, work: tuple[Any, ...], *sources: Tensor) -> tuple[Tensor, ...]:
-        ctx.run, ctx.call, outputs = work
-        ctx.menu, ctx.histories = ctx.run.program.menus[ctx.call.index], None
+        run, call, outputs = work
+        # After a backward, the call lives only while an output that may get another one does.
+        ctx.keeps, ctx.run, ctx.call = (run, call), weakref.ref(run), weakref.ref(call)
+        ctx.menu, ctx.histories, ctx.own_nodes = run.program.menus[call.index], None, {}
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*(source for source in sources if source.grad_fn is not None))
         return tuple(outputs[position] for position in ctx.menu.traits.differentiable_outputs)
@@ -84,7 +91,7 @@ class _SegmentNode(torch.autograd.Function):
     @staticmethod
     @_torch.uncaptured
     def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
-        call: SegmentCall | None = ctx.call
+        call: SegmentCall | None = ctx.call()
         menu: Menu = ctx.menu
         if all(tangent is None for tangent in given):
             _keep_histories(ctx)
@@ -95,14 +102,14 @@ class _SegmentNode(torch.autograd.Function):
                 raise RuntimeError(FREED)
             # Eager saved nothing here, so it allows any number of passes.
             return (None, *_run(menu, menu.variants[-1], [None] * len(menu.segment.inputs), [], given))
-        run: ProgramRun = ctx.run
+        run: ProgramRun = ctx.run()
         if call.spent and call.spent & _for_present(menu.traits.eager_readers, given):
             raise RuntimeError(FREED)
         name, watched = run.program.sites[call.index].name, [(n, w) for n, w in enumerate(call.watches) if w]
         changed = [number for number, watch in watched if watch.changed]
         if not reads.isdisjoint(changed):
             raise RuntimeError(MODIFIED.format(name=name))
-        if any(watch.overwritten and number in reads for number, watch in watched):
+        if any(number in reads and watch.overwritten for number, watch in watched):
             raise RuntimeError(OVERWRITTEN.format(name=name))
         box = [call]
         del call, watched
@@ -116,7 +123,7 @@ class _SegmentNode(torch.autograd.Function):
 
 def _keep_histories(ctx: Any) -> None:
     """Autograd is about to free them, but a part of the segment may get its backward later."""
-    if ctx.call is not None and ctx.histories is None:
+    if ctx.call() is not None and ctx.histories is None:
         ctx.histories = ctx.saved_tensors
 
 
@@ -152,9 +159,14 @@ def _backward(ctx: Any, run: ProgramRun, given: Gradients, changed: bool, box: l
     if not _torch.backward_keeps_graph():
         call.spent |= _for_present(menu.traits.eager_readers, given)
         # An output whose own part of the segment is untouched may still get a backward of its own.
-        if not any(own and not own & call.spent for own in menu.traits.eager_readers):
-            ctx.run = ctx.call = None
-        _keep_histories(ctx)
+        untouched = [bool(own) and own.isdisjoint(call.spent) for own in menu.traits.eager_readers]
+        for node in (ctx, *(ref() for number, ref in ctx.own_nodes.items() if not untouched[number])):
+            if node is not None:
+                node.keeps = None
+        if any(untouched):
+            _keep_histories(ctx)
+        else:
+            ctx.call = lambda: None
     variant, (inputs, saved) = call.variant, run.hand_over(call)
     with _torch.named_in_traces(f"tightfit: backward {run.program.sites[call.index].name}"):
         del call
@@ -190,10 +202,9 @@ def _differentiably(ctx: Any, run: ProgramRun, call: SegmentCall, given: Gradien
     _keep_histories(ctx)
     histories = iter(ctx.histories)
     for position, (node, _) in edges.items():
-        if (source := getattr(node, "variable", None)) is None:
-            (source := next(histories)).data = inputs[position]
-        # A view stops the gradient here, where an input's history leads to another input.
-        inputs[position] = source.view_as(source)
+        # A new node stops the gradient here, where an input's history leads to another input.
+        source = node.variable if hasattr(node, "variable") else next(histories)
+        inputs[position] = Relink.apply(source, [inputs[position]])
     for position in traits.updated_inputs:
         inputs[position] = inputs[position].clone()
     with contextlib.nullcontext() if call.draws is None else call.draws.repeating():

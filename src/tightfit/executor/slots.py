@@ -50,6 +50,7 @@ class ProgramSlots:
                 self.gradient_readers.setdefault(site.inputs[position], []).append(index)
         self.updated = {site.inputs[i] for site, menu in self._both() for i in menu.traits.updated_inputs}
         self.quietly_updated = {site.inputs[i] for site, m in self._both() for i in m.traits.quiet_updates}
+        self.statistics = {site.inputs[i] for site, menu in self._both() for i in menu.traits.statistics}
         self.eager_reads = {  # the families that plain PyTorch's backward would read
             self.owners[slot]
             for site, menu in self._both()

@@ -133,7 +133,7 @@ def _run_recorded(step: Step, program: SizedProgram, inputs: list[Tensor]) -> di
     """The program's outputs from its CUDA graphs, or None if it must run without."""
     scope, meter, fitted = step.scope, step.meter, step.scope.fitted
     cache, options = fitted.recordings, fitted.options
-    if not options.cuda_graphs or scope.trial or scope.passes or not cache.is_due(program):
+    if not options.cuda_graphs or scope.trial or not cache.is_due(program):
         return None
     if scope.note_read(inputs):
         meter.measure()
@@ -155,7 +155,8 @@ def _run_recorded(step: Step, program: SizedProgram, inputs: list[Tensor]) -> di
 def _rerun(fitted: Fitted, program: SizedProgram, inputs: list[Tensor]) -> dict[int, Tensor]:
     def forward(step: Step) -> dict[int, Tensor]:
         step.scope.passes = 1  # it is no step of its own
-        return _run(step, program, list(inputs))
+        with _torch.without_dispatch_modes():
+            return step.run_program(program, list(inputs))
 
     return run_step(fitted, forward, inputs)[0]
 

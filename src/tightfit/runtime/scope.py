@@ -15,7 +15,7 @@ from tightfit.cuda_graphs.cache import Recordings
 from tightfit.device.backends import is_host
 from tightfit.device.fingerprints import fingerprints
 from tightfit.executor.audit import InputFingerprints
-from tightfit.executor.cells import Cell, alive
+from tightfit.executor.cells import Cell, alive, bytes_shown
 from tightfit.executor.context import Callbacks, Context
 from tightfit.executor.forward import run_forward
 from tightfit.executor.run import ProgramRun
@@ -65,6 +65,7 @@ class Scope(Context):
     def __init__(self, fitted: Fitted, arguments: Sequence[Tensor], undo: Undo | None) -> None:
         super().__init__(None, fitted.audit, fitted.thread)
         self.fitted, self._undo, self.trial = fitted, undo, undo is not None
+        self._is_first = not fitted.history.steps  # a loop that changes a weight too early does so at once
         self.repeats_draws = self.may_recover = True
         self.inputs = weakref.WeakValueDictionary({id(tensor): tensor for tensor in arguments})
         self.mask_readings: dict[Any, Any] = {}  # each has the `storages` that it was read from
@@ -162,9 +163,9 @@ class Scope(Context):
                 watched.append((tensor, fingerprints([tensor], tensor.device), watches))
         yield
         for tensor, before, watches in watched:
-            if not torch.equal(before, fingerprints([tensor], tensor.device)):
-                for watch in watches:
-                    watch.overwritten = True
+            part, after = bytes_shown(tensor), fingerprints([tensor], tensor.device)
+            for watch in watches:
+                watch.writes[part] = watch.writes.get(part, [before])[0], after
 
     # What it is told to do
 
@@ -179,10 +180,9 @@ class Scope(Context):
     def seal(self, results: Sequence[Tensor], callbacks: Callbacks) -> None:
         """Forward has ended: fingerprint what it read, and make sure that its backward is noticed."""
         if not self.trial:
-            # A loop that changes a weight too early does so from the start.
-            cells, wait = list(self._callers_own()), not self.fitted.history.steps
+            cells = list(self._callers_own())
             with _torch.without_dispatch_modes(), _torch.without_autocast():
-                self.fingerprints = InputFingerprints(cells, self.ledger.device, self.audit, wait)
+                self.fingerprints = InputFingerprints(cells, self.ledger.device, self.audit, self._is_first)
 
         def before_eager_backward(_: Any) -> None:
             try:

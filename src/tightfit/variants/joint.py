@@ -43,6 +43,7 @@ class Traits:
     differentiable_outputs: tuple[int, ...]
     updated_inputs: tuple[int, ...]
     quiet_updates: frozenset[int]  # eager changes these inputs without raising their version
+    statistics: frozenset[int]  # those that a norm in training updates, and whose values its backward ignores
     # For each differentiable output, what eager's backward reads: inputs by position, then the
     # outputs, then intermediates. Eager refuses a backward if one of them was changed.
     eager_reads: tuple[frozenset[int], ...]
@@ -140,8 +141,8 @@ class _Functionaliser(fx.Interpreter):
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         """The pure form of an in-place operator may lay its result out anew, which a copy then undoes."""
         written = _torch.written_by(target, args, kwargs)
-        is_simple = len(written) == 1 and written[0] is args[0] and not _KEEP_AS_THEY_ARE & set(target.tags)
-        if is_simple and not Spec.of(args[0]).is_row_major:
+        is_simple = len(written) == 1 and written[0] is args[0] and "out" not in kwargs
+        if is_simple and _KEEP_AS_THEY_ARE.isdisjoint(target.tags) and not Spec.of(args[0]).is_row_major:
             trial = args[0].clone()
             target(trial, *args[1:], **kwargs)
             shape, *strides = ([*map(hint, n)] for n in (trial.shape, trial.stride(), _pure_stride(trial)))
@@ -221,6 +222,7 @@ class _Tracer:
             raise Untraceable("its backward changes one of its inputs")
         updated = tuple(sorted({positions[s] for found in written for s in found if s in positions}))
         calls = [node for node in nodes if node.op == "call_function"]
+        norms = [node for node in calls if "batch_norm" in _torch.operator_name(node.target)]
         operators = [n.target for n in nodes[: self.boundary] if isinstance(n.target, _torch.OpOverload)]
         if any(isinstance(node.target, _torch.HigherOrderOperator) for node in calls):
             raise Untraceable("it has control flow or a kernel that tracing cannot see into")
@@ -229,6 +231,7 @@ class _Tracer:
             self.outputs,
             updated,
             frozenset(updated) - self.bumped,
+            frozenset(positions[s] for node in norms for s in written_by(node) if s in positions),
             *self.eager_reads(nodes, positions),
             any(map(is_random, nodes[: self.boundary])),
             any(is_random(node) and tensors(node)[0].is_cpu for node in nodes),
