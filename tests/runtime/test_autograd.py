@@ -305,3 +305,27 @@ def test_a_hook_for_several_gradients_runs_though_one_is_absent():
     torch.autograd.graph.register_multi_grad_hook([layer.bias for layer in model.layers[:2]], seen.append)
     model(rows())[0].sum().backward()
     assert [[gradient is None for gradient in each] for each in seen] == [[False, True]]
+
+
+def test_two_losses_with_separate_histories_each_get_a_backward():
+    def forward(net, one, two):
+        return (one * net.layers[0].bias).sum(), (two * net.layers[1].bias).sum()
+
+    def work(model):
+        x, y = rows().requires_grad_(), rows(seed=1).requires_grad_()
+        first, second = model(x.sin(), y.cos())
+        first.backward()
+        assert y.grad is None
+        second.backward()
+        return x.grad, y.grad
+
+    both(*twins(Net(forward, depth=2), "min"), work)
+
+
+def test_a_change_that_only_an_unused_branch_would_mind_is_not_blamed_on_autograd():
+    model = tightfit.fit(Net(lambda net, x: (x + net.layers[0].bias, x.cos()), depth=1))
+    x = rows().requires_grad_() * 1
+    used, _ = model(x)
+    x.detach().mul_(2)
+    with pytest.raises(RuntimeError, match=r"fit: backward recomputes .* change a copy"):
+        used.sum().backward()

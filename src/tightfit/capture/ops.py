@@ -107,6 +107,7 @@ class Op:
     random: bool = False
     asserts: bool = False
     effect: bool = False  # it changes some global state that we know nothing about
+    leaf: bool = False  # it is an input that had no history when it was captured
     foreign: str | None = None  # why only eager PyTorch can run it
     module: str = ""
     where: str = ""

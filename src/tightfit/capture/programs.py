@@ -70,7 +70,36 @@ def lay_out(
             openers = {step.ops[cut] for step in steps if isinstance(step, _Draft) for cut in step.forced}
             whole_nodes = False  # tensors that only now pass between programs are not the caller's
         else:
-            return [step.program(cut_at_marks_only) if isinstance(step, _Draft) else step for step in steps]
+            made = [step.program(cut_at_marks_only) if isinstance(step, _Draft) else step for step in steps]
+            entangled = [op for part in made if isinstance(part, Program) for op in _entangled(part)]
+            if not entangled:
+                return made
+            eager.update(entangled)
+
+
+def _entangled(program: Program) -> list[Op]:
+    """Outputs whose node leads to the history of an input that they do not depend on.
+
+    A backward from one would run that history without a gradient, and free what it has saved.
+    """
+    roots = {op: {op} for op in program.inputs if op.differentiable and not op.leaf}
+    if not roots or len(program.outputs) < 2:
+        return []
+    needs, written = dict(roots), dict[int, set[Op]]()
+    reaches = {slot: roots.get(op, set()) for slot, op in enumerate(program.inputs)}
+    for site in program.sites:
+        for op in (op for op in site.ops if op.differentiable or op.spec is None or op.writes):
+            changes = (written.get(storage, ()) for read in op.reads for storage in read.storages)
+            needs[op] = set().union(*(needs.get(read, ()) for read in op.reads), *changes)
+            written.update((storage, needs[op] | written.get(storage, set())) for storage in op.writes)
+        reached = set().union(*(reaches[slot] for slot in site.inputs))
+        for slot, spec in zip(site.outputs, site.segment.outputs, strict=True):
+            reaches[slot] = reached if spec.requires_grad else set()
+    return [
+        op
+        for slot, op in program.outputs.items()
+        if reaches[slot].difference(needs.get(op, ()), *(written.get(s, ()) for s in op.storages))
+    ]
 
 
 def _with_views_last(ops: list[Op], eager: set[Op]) -> list[Op]:

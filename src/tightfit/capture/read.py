@@ -259,7 +259,7 @@ class _Reader:
     def read_input(self, node: fx.Node, example: Any) -> None:
         op, value = Op(None, Mode.current()), node.meta.get("example_value", example)
         if isinstance(value, Tensor):
-            value = value.detach().requires_grad_(example.requires_grad)
+            value, op.leaf = value.detach().requires_grad_(example.requires_grad), example.is_leaf
             if not example.is_leaf:
                 with torch.enable_grad():
                     value = _Computed.apply(value)

@@ -299,20 +299,17 @@ class _Tracer:
         numbers = {s: len(inputs) + i for i, node in enumerate(results[:given]) for s in storages(node)}  # type: ignore[arg-type]
         numbers.update(inputs)
         forward = set(nodes[: self.boundary]).difference(tangents)
-        reads, readers = [], []
-        saved = {node for node in forward if tensors(node)}  # and what backward computes from them alone
+        fed: dict[fx.Node, set[fx.Node]] = {tangent: {tangent} for tangent in tangents}  # by which tangents
+        saved: dict[fx.Node, set[int]] = {}  # the storages of forward that each of those reads
         for node in nodes[self.boundary : -1]:
-            given_nodes = [read for read in node.all_input_nodes if tensors(read)]
-            if given_nodes and saved.issuperset(given_nodes):
-                saved.add(node)
+            operands = [read for read in node.all_input_nodes if tensors(read)]
+            if sources := set().union(*(fed.get(read, ()) for read in operands)):
+                used = ancestors([read for read in operands if read not in fed], stop_at=forward) & forward
+                fed[node], saved[node] = sources, {storage for each in used for storage in storages(each)}
+        reads, readers = [], []
         for tangent in tangents:
-            reached = {tangent}
-            for node in nodes[self.boundary : -1]:
-                if any(tensors(read) and read in reached for read in node.all_input_nodes):
-                    reached.add(node)
-            sources = ancestors(reached, stop_at=forward) & forward
-            found = {storage for node in sources for storage in storages(node)}
+            own = {i: saved[node] for i, node in enumerate(saved) if saved[node] and tangent in fed[node]}
+            found = set().union(*own.values())
             reads.append(frozenset(numbers.setdefault(s, len(numbers) + len(inputs) + given) for s in found))
-            using = (i for i, n in enumerate(nodes) if n in reached and saved.intersection(n.all_input_nodes))
-            readers.append(frozenset(using))
+            readers.append(frozenset(own))
         return tuple(reads), tuple(readers)
