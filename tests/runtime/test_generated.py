@@ -265,3 +265,12 @@ def test_a_second_derivative_after_a_gradient_that_forward_took():
         first.square().sum().backward()
 
     both(*twins(models.Net(forward, depth=1), "min"), work)
+
+
+def test_a_tensor_that_gets_its_history_through_a_view_says_that_it_requires_a_gradient():
+    def forward(net, x):
+        whole = torch.zeros_like(x)
+        whole[:, 4:].copy_(net.through(x)[:, 4:])
+        return (whole * (2 if whole.requires_grad else 3)).sum()
+
+    both(*twins(models.Net(forward, depth=2), "min"), lambda each: each(models.rows()).backward())

@@ -67,6 +67,8 @@ def _install() -> None:
     _override(misc.RandomClassVariable, "call_function", lambda *_: _break("it makes a random.Random"))
     _override(misc.AutogradFunctionVariable, "call_apply", _apply_custom_function)
     _override(tensor.TensorVariable, "_method_register_hook", _register_hook)
+    _override(tensor.TensorVariable, "method_attr_requires_grad", _read_autograd_state)
+    _override(tensor.TensorVariable, "method_attr_grad_fn", _read_autograd_state)
     _override(higher_order_ops.CheckpointHigherOrderVariable, "call_function", _checkpoint)
     _override(functions.WrapperUserFunctionVariable, "call_function", _call_wrapped)
 
@@ -91,6 +93,19 @@ def _register_hook(theirs: Callable[..., Any], _: Judges, variable: Any, *args: 
     return theirs(variable, *args, **kwargs)
 
 
+def _read_autograd_state(theirs: Callable[..., Any], _: Judges, variable: Any, tx: Any) -> Any:
+    return theirs(_refreshed(variable), tx)
+
+
+def _refreshed(variable: Any) -> Any:
+    """Dynamo misses it when a tensor gets a history through a write to one of its views."""
+    if getattr(variable, "requires_grad", None) is False:
+        fake = variable.as_proxy().node.meta.get("example_value")
+        if isinstance(fake, torch.Tensor) and fake.requires_grad and not fake.is_leaf:
+            variable.requires_grad = variable.has_grad_fn = True
+    return variable
+
+
 def _checkpoint(theirs: Callable[..., Any], _: Judges, variable: Any, tx: Any, args: Any, kwargs: Any) -> Any:
     """The reentrant kind gives no gradients unless one of its own arguments needs one."""
     given = kwargs.get("use_reentrant")
@@ -101,7 +116,7 @@ def _checkpoint(theirs: Callable[..., Any], _: Judges, variable: Any, tx: Any, a
 
 
 def _needs_gradient(variables: Sequence[Any]) -> bool:
-    return any(getattr(each, "requires_grad", False) for each in _realized(variables))
+    return any(getattr(_refreshed(each), "requires_grad", False) for each in _realized(variables))
 
 
 def _realized(variables: Sequence[Any]) -> list[Any]:
