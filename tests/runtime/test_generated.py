@@ -274,3 +274,24 @@ def test_a_tensor_that_gets_its_history_through_a_view_says_that_it_requires_a_g
         return (whole * (2 if whole.requires_grad else 3)).sum()
 
     both(*twins(models.Net(forward, depth=2), "min"), lambda each: each(models.rows()).backward())
+
+
+def test_a_tensor_like_an_expanded_one_has_eagers_strides():
+    def work(model):
+        result = model(models.random(1, 12, 16).expand(3, 12, 16))
+        result.sum().backward()
+        return result, torch.tensor(result.stride())
+
+    net = models.Net(lambda net, x: functional.dropout(torch.ones_like(x)) * net.layers[0].bias, depth=1)
+    both(*twins(net, "min"), work)
+
+
+def test_making_room_leaves_alone_a_gradient_that_forward_is_taking(tmp_path):
+    def forward(net, x):
+        h = net.through(x)
+        (slope,) = torch.autograd.grad(net.through(h * x.cos()).sum(), h, create_graph=True)
+        return (slope * h).sum()
+
+    model, twin = twins(models.Net(forward, depth=3), "min", offload=tmp_path)
+    for _ in range(2):
+        both(model, twin, lambda each: each(models.rows(1024)).backward())

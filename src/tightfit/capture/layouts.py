@@ -27,6 +27,7 @@ class _SmallOperand(NamedTuple):
     order: Order
     dtype: torch.dtype
     has_gaps: bool
+    expanded: tuple[bool, ...]  # the dimensions whose stride is 0
 
 
 def in_order(tensor: Tensor, order: Order) -> Tensor:
@@ -58,8 +59,9 @@ def corrections(operator: Any, args: Any, kwargs: Any, result: Any) -> list[tupl
     def shrunk(item: Any) -> Any:
         if isinstance(item, Tensor):
             sizes, steps = ([hint(n) for n in part] for part in (item.shape, item.stride()))
-            has_gaps = all(step > 1 for size, step in zip(sizes, steps, strict=True) if size > 1)
-            return _SmallOperand(tuple(map(shrunk, sizes)), _order_of(item), item.dtype, has_gaps)
+            has_gaps = all(step != 1 for size, step in zip(sizes, steps, strict=True) if size > 1)
+            expanded = tuple(step == 0 for step in steps)
+            return _SmallOperand(tuple(map(shrunk, sizes)), _order_of(item), item.dtype, has_gaps, expanded)
         if isinstance(item, (list, tuple)):
             return tuple(map(shrunk, item))
         item = hint(item) if isinstance(item, (torch.SymInt, torch.SymFloat)) else item
@@ -81,9 +83,10 @@ def _without_ones(order: Order, tensor: Tensor) -> Sequence[int]:
 def _made(item: Any) -> Any:
     if not isinstance(item, _SmallOperand):
         return list(map(_made, item)) if isinstance(item, tuple) else item
-    shape, order = (*item.shape, 1 + item.has_gaps), (*item.order, len(item.order))
+    stored = (min(size, 1) if flag else size for size, flag in zip(item.shape, item.expanded, strict=True))
+    shape, order = (*stored, 1 + item.has_gaps), (*item.order, len(item.order))
     tensor = torch.empty_permuted(shape, order, dtype=item.dtype, device=HOST)[..., 0]
-    return tensor.uniform_() if item.dtype.is_floating_point else tensor.zero_()
+    return (tensor.uniform_() if item.dtype.is_floating_point else tensor.zero_()).expand(item.shape)
 
 
 @functools.lru_cache(maxsize=1024)

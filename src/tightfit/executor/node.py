@@ -1,6 +1,7 @@
 """A segment call as one node in eager autograd."""
 
 import contextlib
+import contextvars
 import operator
 import weakref
 from collections.abc import Callable, Sequence
@@ -19,6 +20,7 @@ from tightfit.executor.turns import turn_of
 from tightfit.variants.library import Menu
 
 Gradients = Sequence[Tensor | None]
+in_backward = contextvars.ContextVar("tightfit_in_backward", default=False)  # of a segment
 _kind_of = operator.attrgetter("dtype", "device")
 FREED = (
     "Trying to backward through the graph a second time (or directly access saved tensors after they have "
@@ -111,7 +113,7 @@ class _SegmentNode(torch.autograd.Function):
             raise RuntimeError(MODIFIED.format(name=name))
         if any(number in reads and watch.overwritten for number, watch in watched):
             raise RuntimeError(OVERWRITTEN.format(name=name))
-        box = [call]
+        box, token = [call], in_backward.set(True)
         del call, watched
         with turn_of(run.context.thread), default_dtype(run.default_dtype):
             try:
@@ -119,6 +121,8 @@ class _SegmentNode(torch.autograd.Function):
                 return (None, *_within_memory(run, box, backward))
             except torch.OutOfMemoryError as error:
                 raise run.callbacks.refusal(error)  # noqa: B904
+            finally:
+                in_backward.reset(token)
 
 
 def _keep_histories(ctx: Any) -> None:

@@ -42,7 +42,7 @@ class _Division:
         for op in self.eager:
             # A view takes no memory and is not worth a mention.
             if op.target is not mark and (op.writes or not any(op.storages <= r.storages for r in op.reads)):
-                reason = native.get(op) or op.foreign or "autograd must see this operation itself"
+                reason = native.get(op) or op.foreign or "autograd must see this in-place change or branch"
                 places.setdefault(reason, op.where)
         for reason, where in places.items():
             fitted.regions.note(where, reason)

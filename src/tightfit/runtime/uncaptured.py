@@ -7,6 +7,7 @@ from torch import Tensor
 
 from tightfit import _torch
 from tightfit.device.backends import is_host, main_device
+from tightfit.executor.node import in_backward
 from tightfit.runtime.governor import Governor
 from tightfit.runtime.scope import Scope
 from tightfit.tracing import forecast
@@ -30,7 +31,8 @@ class UncapturedCode(_torch.TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         scope, kwargs = self._scope, kwargs or {}
         read = _torch.tensor_leaves((args, kwargs))
-        if torch.compiler.is_compiling() or self._is_tracing(func, read):
+        # A forward may take a gradient itself. Making room in the middle of a segment's would break it.
+        if torch.compiler.is_compiling() or in_backward.get() or self._is_tracing(func, read):
             return func(*args, **kwargs)
         bases = [tensor for tensor in read if _torch.base_of(tensor) is tensor]
         for tensor in read:
