@@ -88,7 +88,7 @@ def fit(
     if isinstance(target, nn.DataParallel):
         _refuse_replicas()
     options = Options.checked(
-        budget, optimizer, checkpoints, offload, outputs, compile, cuda_graphs, host_budget
+        budget, optimizer, checkpoints, offload, outputs, compile, cuda_graphs, host_budget=host_budget
     )
     marked = marks.modules_named(target, options.checkpoints or ())
     if not isinstance(target, nn.Module):

@@ -39,11 +39,8 @@ class Recording:
         without_tangent: Collection[int],
         tier: PinnedTier | None,
     ) -> None:
-        """`without_tangent`: the slots of the outputs that get no gradient.
-
-        The graphs keep host addresses too, so `tier` must be theirs alone.
-        """
-        self.program, self.without_tangent = program, frozenset(without_tangent)
+        """The graphs keep host addresses too, so `tier` must be theirs alone."""
+        self.program, self.without_tangent = program, frozenset(without_tangent)  # slots of outputs
         self.taken_by: weakref.ref[Any] | None = None  # the forward whose saved tensors it holds
         recorder = Recorder(program.device)
         self._tier, self.ns = tier, planned.ns
@@ -54,13 +51,11 @@ class Recording:
         # New leaves have none of the user's hooks, and no history on another stream.
         own = [nn.Parameter(self._copies.get(s, t).data, t.requires_grad) for s, t in enumerate(inputs)]
         self.differentiable = [slot for slot in program.gradient_readers if slot < program.roots]
-
-        # Of the weights, before each pass. Whether they differ is read later.
-        self._prints = torch.zeros(2, len(self.in_place), dtype=torch.int32, device=program.device)
+        prints = self._prints = torch.zeros(2, len(self.in_place), dtype=torch.int32, device=program.device)
 
         def fingerprint(row: int) -> None:
             if self.in_place:
-                self._prints[row] = fingerprints([own[slot] for slot in self.in_place], program.device)
+                prints[row] = fingerprints([own[slot] for slot in self.in_place], program.device)
 
         def forward() -> dict[int, Tensor]:
             fingerprint(0)

@@ -26,10 +26,9 @@ class DeviceLimit:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
         self._capacity: Capacity | None = None
-        self._may_rise = False
-        self._shortages = 0
+        self.may_rise = False  # once, since what took the device's memory may have gone
         self._first_unseen_bytes: int | None = None
-        self._learnt_bytes = self._state_bytes = self._uncut_bytes = 0
+        self._shortages = self._learnt_bytes = self._state_bytes = self._uncut_bytes = 0
 
     @cached_property
     def _total_bytes(self) -> int:
@@ -44,9 +43,9 @@ class DeviceLimit:
             self.backend.make_room_for(asked)
             self._capacity, self._shortages = self.backend.capacity(in_use_bytes), self.backend.shortages()
             _warn_if_above(asked, self._capacity.safe, "budget", str(self.backend.device))
-        elif self._may_rise:
+        elif self.may_rise:
             self._capacity = self._capacity.greater(self.backend.capacity(in_use_bytes))
-        self._may_rise = False
+        self.may_rise = False
         if asked is not None:
             return min(asked, self._capacity.safe)
         return self._capacity.safe if pressed else self._capacity.comfortable
@@ -76,10 +75,6 @@ class DeviceLimit:
         if state_bytes > self._state_bytes:
             self._state_bytes = state_bytes
             self.backend.empty_cache()
-
-    def reconsider(self) -> None:
-        """Before a refusal: what took the device's memory may have gone."""
-        self._may_rise = True
 
     def margin_bytes(self, weight_bytes: int, unseen_bytes: int) -> int:
         """`unseen_bytes` are allocated, but by no tensor that we know. Their growth comes out of it."""
@@ -115,12 +110,10 @@ class HostLimit:
 
     def check(self, staged: Staged) -> None:
         if self._asked is not None and staged.settled > self._asked:
-            raise BudgetError(
-                f"fit: the optimizer's state takes {format_size(staged.settled)} of host memory but "
-                f"host_budget is {format_size(self._asked)}; raise it, or shard the state over more ranks",
-                self._asked,
-                staged.settled,
-            )
+            state, asked = format_size(staged.settled), format_size(self._asked)
+            problem = f"fit: the optimizer's state takes {state} of host memory but host_budget is {asked}"
+            advice = "raise it, or shard the state over more ranks"
+            raise BudgetError(f"{problem}; {advice}", self._asked, staged.settled)
 
     def offload_bytes(self, staged: Staged, own_pool_bytes: int) -> int:
         pools = tiers.pinned_pool_bytes()

@@ -23,9 +23,8 @@ class OffloadHandle:
         # A GPU's kernels save some tensors on the host, such as attention's seed.
         own = (storage for storage in storages if tier.takes(storage))
         self._moving = [storage for storage in own if storage.nbytes() and storage.resizable()]
+        self._away, self.nbytes = False, sum(storage.nbytes() for storage in self._moving)
         self._homes: list[tuple[weakref.ref[UntypedStorage], list[Extent]]] = []
-        self._away = False
-        self.nbytes = sum(storage.nbytes() for storage in self._moving)
         for storage in self._moving:
             self._homes.append((weakref.ref(storage), tier.take(storage.nbytes())))
         moves = [(storage, home) for storage, (_, home) in zip(self._moving, self._homes, strict=True)]

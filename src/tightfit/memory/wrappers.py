@@ -34,12 +34,10 @@ def under_ddp(ddp: nn.parallel.DistributedDataParallel) -> Wrapping:
 
 def under_fsdp(groups: Sequence[fsdp.ParamGroup], device: torch.device) -> Wrapping:
     """One group at a time is gathered and reduced, while the next is fetched and the last is sent."""
-    passing = [group for group in groups if group.reshards]
-    staying = [group for group in groups if not group.reshards]
     # Gloo works on a copy of each collective's buffer.
     buffers = 2 if is_host(device) else 1
-    reserved = sum(group.weight_bytes for group in staying)
-    reserved += max((group.weight_bytes for group in passing), default=0)
+    reserved = sum(group.weight_bytes for group in groups if not group.reshards)
+    reserved += max((group.weight_bytes for group in groups if group.reshards), default=0)
     reserved += buffers * max((group.weight_bytes for group in groups[1:]), default=0)
     sharded = tuple(weight for group in groups for weight in group.sharded)
     root, *inner = groups

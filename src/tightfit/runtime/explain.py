@@ -115,10 +115,9 @@ def _error(
 
 def shortage(snapshot: MemorySnapshot, limit_bytes: int) -> BudgetError:
     """The allocator ran out within `snapshot.budget`, and no leaner way was left."""
-    return BudgetError(
+    message = (
         f"fit: the device ran out of memory within a budget of {format_size(snapshot.budget)}, and the step "
         "could not go on with less; another program may be using the device. The step's gradients may be "
-        f"incomplete, so zero them, and repeat it or use a smaller batch [{snapshot.out_of_memory}]",
-        limit_bytes,
-        max(snapshot.budget, limit_bytes + 1),
+        f"incomplete, so zero them, and repeat it or use a smaller batch [{snapshot.out_of_memory}]"
     )
+    return BudgetError(message, limit_bytes, max(snapshot.budget, limit_bytes + 1))

@@ -33,8 +33,7 @@ class Fitted:
         self.audit, self.regions = Audit(memory.module), EagerRegions()
         self.recordings = Recordings(self.regions.note)
         self.thread = threading.get_ident()  # of the latest forward
-        self.captures = 0
-        self.may_miss_optimizers = True
+        self.captures, self.may_miss_optimizers = 0, True
         self._built_by_last_step = self.built()
 
     def built(self) -> tuple[int, ...]:

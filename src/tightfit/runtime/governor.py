@@ -218,7 +218,7 @@ class Governor:
         if self._meter.pressed:
             return False
         self._meter.pressed, before = True, self._meter.snapshot.budget
-        self._limit().reconsider()
+        self._limit().may_rise = True
         return self._meter.measure().budget > before
 
     def spillable_bytes(self) -> int | None:

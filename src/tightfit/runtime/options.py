@@ -31,20 +31,12 @@ class Options:
         return self.checkpoints is not None and not self.budget.given
 
     @staticmethod
-    def checked(
-        budget: Any,
-        optimizer: Any,
-        checkpoints: Any,
-        offload: Any,
-        outputs: Any,
-        compile: Any,
-        cuda_graphs: Any,
-        host_budget: Any = None,
-    ) -> "Options":
+    def checked(*given: Any, host_budget: Any = None) -> "Options":
+        """`given` are the arguments of `fit`, in the order of the fields."""
+        budget, optimizer, checkpoints, offload, outputs, compile, cuda_graphs = given
         if optimizer is not None and not isinstance(optimizer, Optimizer):
-            raise TypeError(
-                f"fit: optimizer must be a torch.optim.Optimizer, not a {type(optimizer).__name__}"
-            )
+            kind = type(optimizer).__name__
+            raise TypeError(f"fit: optimizer must be a torch.optim.Optimizer, not a {kind}")
         if compile not in (None, True, False):
             raise TypeError(f"fit: compile={compile!r} must be True, False or None")
         if cuda_graphs not in (True, False):
@@ -72,13 +64,11 @@ def _offload(offload: Any) -> Path | bool | None:
         raise TypeError(f"fit: offload={offload!r} must be None (host memory on CUDA), False, or a directory")
     directory = Path(offload).expanduser().absolute()
     if str(offload) in ("cpu", "host") and not directory.exists():
-        raise ValueError(
-            f"fit: offload={offload!r} would be a directory; for host memory on CUDA pass offload=None"
-        )
+        advice = "for host memory on CUDA pass offload=None"
+        raise ValueError(f"fit: offload={offload!r} would be a directory; {advice}")
     try:
         directory.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise OSError(
-            error.errno, f"fit: offload={str(offload)!r} cannot be a directory: {error.strerror}"
-        ) from error
+        message = f"fit: offload={str(offload)!r} cannot be a directory: {error.strerror}"
+        raise OSError(error.errno, message) from error
     return directory

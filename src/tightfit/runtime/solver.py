@@ -57,8 +57,7 @@ class Solver:
             say("compiling %d of %d: %s, to %s", number, len(waiting), name, variant.name)
             variant.prepare()
         if waiting:
-            self.builds += 1
-            self._planners = Recent(_PLANNERS)
+            self.builds, self._planners = self.builds + 1, Recent(_PLANNERS)
         return bool(waiting)
 
 
