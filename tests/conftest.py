@@ -23,7 +23,8 @@ def pytest_runtest_setup(item):
     if item.get_closest_marker("simulator") and not cudasim.active():
         pytest.skip("needs the simulator's instruments, which a real GPU lacks")
     ledger_of.cache_clear()  # what an earlier test left in flight must not count against this one
-    gc.collect()
+    while gc.collect():  # autograd's graph can hide one cycle behind another
+        pass
     gc.freeze()  # each first step collects garbage, which is slow among so many imported objects
 
 
