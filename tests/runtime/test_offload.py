@@ -171,6 +171,7 @@ def test_a_tensor_that_the_caller_holds_stays_and_may_not_change(tmp_path):
         return net.through(seen[0] * seen[1], 1)
 
     model = tightfit.fit(Net(forward, depth=8), "min", offload=tmp_path)
+    model(rows(512)).sum().backward()  # a first forward keeps nothing, so it has nothing to offload
     loss = model(rows(512)).sum()
     assert tier_of(model).used_bytes > 0
     assert torch.equal(seen[0], rows(512).cos())

@@ -9,7 +9,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
 
 from tightfit._torch.autograd import pop_saving_hooks, push_saving_hooks
 
@@ -27,6 +27,10 @@ NEEDS_VALUES = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOut
 _ATTENTION_KERNELS = ("flash", "mem_efficient", "math", "cudnn")
 
 
+def is_in_force(mode: TorchDispatchMode) -> bool:
+    return any(each is mode for each in _get_current_dispatch_mode_stack())
+
+
 def attention_kernels() -> tuple[bool, ...]:
     return tuple(getattr(torch.backends.cuda, f"{name}_sdp_enabled")() for name in _ATTENTION_KERNELS)
 
@@ -40,6 +44,13 @@ def functionalised(function: Callable[..., Any]) -> Callable[..., Any]:
     from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
 
     return dispatch_functionalize(function, FunctionalTensorMode())
+
+
+@contextlib.contextmanager
+def uninfluenced() -> Iterator[None]:
+    """For running recorded operators: neither autocast nor a `__torch_function__` may change them again."""
+    with without_autocast(), torch._C.DisableTorchFunction():
+        yield
 
 
 @contextlib.contextmanager

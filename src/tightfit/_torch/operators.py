@@ -1,5 +1,6 @@
 """Operators: their names and schemas, what they write, and the private ones that tightfit calls."""
 
+import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -60,6 +61,18 @@ def is_scalar_read(operator: Any) -> bool:
 
 def schema(operator: OpOverload) -> Any:
     return operator._schema
+
+
+def is_composite(operator: OpOverload) -> bool:
+    """Whether its kernel only calls other operators."""
+    return operator.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+
+
+def python_kernels(operator: OpOverload) -> list[Any]:
+    """The functions behind an operator that `torch.library.custom_op` made. Others do not show theirs."""
+    definition = torch._library.custom_ops.OPDEFS.get(operator._name)
+    kernels = () if definition is None else definition._backend_fns.values()
+    return [inspect.getclosurevars(inspect.unwrap(each)).nonlocals.get("fn", each) for each in kernels]
 
 
 def written_by(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:

@@ -1,6 +1,7 @@
 """Tensors: their storages, versions and subclasses, and nested containers of them."""
 
 import functools
+import sys
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
@@ -14,6 +15,8 @@ from torch.utils._pytree import tree_map_only as tree_map_only
 # As a subclass's `__torch_function__`, it leaves every call to the dispatcher.
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 _PLAIN_DISPATCH = (Tensor.__torch_dispatch__, FakeTensor.__torch_dispatch__)
+is_copy_on_write = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+negative_view = torch._neg_view
 _has_storage = torch._C._has_storage
 _is_functorch_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
 _Subclass = TypeVar("_Subclass", bound=Tensor)
@@ -94,6 +97,33 @@ def has_plain_storage(tensor: Tensor) -> bool:
         and _has_storage(tensor)
         and not _is_functorch_wrapped(tensor)
     )
+
+
+def is_ordinary(tensor: Tensor) -> bool:
+    """Whether its storage and its layout are all that there is to it."""
+    is_special = tensor.is_quantized or tensor.is_inference() or tensor._is_zerotensor()
+    return has_plain_storage(tensor) and not is_special
+
+
+def dispatches_itself(tensor: Tensor) -> bool:
+    return type(tensor).__torch_dispatch__ not in _PLAIN_DISPATCH
+
+
+def copy_on_write(tensor: Tensor) -> Tensor | None:
+    """A twin that shares its memory until someone takes a pointer to either. None if that cannot be."""
+    try:
+        return torch._lazy_clone(tensor)
+    except RuntimeError:
+        return None
+
+
+def is_last_reference(tensors: dict[int, Tensor], key: int) -> bool:
+    """In Python, where the call's own argument counts too, and in C++."""
+    return sys.getrefcount(tensors[key]) <= 2 and tensors[key]._use_count() == 1  # type: ignore[attr-defined]
+
+
+def same_bytes(one: torch.UntypedStorage, other: torch.UntypedStorage) -> bool:
+    return torch.equal(*(torch.empty(0, dtype=torch.uint8, device=s.device).set_(s) for s in (one, other)))
 
 
 def plain_parts(tensor: Tensor) -> list[Tensor]:

@@ -31,50 +31,71 @@ def is_constant(value: Any) -> bool:
 
 def why_backward_must_wait(backward: Any, *forward: Any) -> str | None:
     """None if it may be traced ahead. `forward` is the code that fills the context that it is given."""
-    for name, _ in _variables(backward, set()):
+    for name, _ in _variables(backward):
         return f"its backward reads {name}, which may change after forward"
     # A number that forward has read stays as it was, but an object may end up in the context.
-    for name, value in (found for function in forward for found in _variables(function, set())):
+    for name, value in (found for function in forward for found in _variables(function)):
         if not is_constant(value):
             return f"its forward reads {name}, which may change before backward"
     return None
 
 
 def _why_custom_function_runs_eagerly(function: Any) -> str | None:
+    read = (value for each in functions_in(function.forward) for _, value in _read_by(each))
+    if any(type(value).__module__.startswith("triton.runtime") for value in read):
+        return "it launches a Triton kernel, and only the tape can replay that"
     return why_backward_must_wait(function.backward, function.forward, function.setup_context)
 
 
 def _why_cached_function_runs_eagerly(function: Any) -> str | None:
-    for name, _ in _variables(function, set()):
+    for name, _ in _variables(function):
         return f"it reads {name}"
-    code = getattr(inspect.unwrap(function), "__code__", None)
-    names = (name for each in _codes(code) for name in each.co_names) if code else ()
-    return "it draws random numbers" if any(map(_DRAWS.fullmatch, names)) else None
+    return (
+        "it draws random numbers" if any(map(_DRAWS.fullmatch, names_in(inspect.unwrap(function)))) else None
+    )
 
 
 JUDGES = Judges(_why_custom_function_runs_eagerly, _why_cached_function_runs_eagerly, is_constant)
 
 
-def _variables(function: Any, seen: set[int]) -> Iterator[tuple[str, Any]]:
+def _variables(function: Any) -> Iterator[tuple[str, Any]]:
     """What it and the functions that it calls read from outside, by name."""
+    for each in _reached(function, set()):
+        yield from variables_of(each) if isinstance(each, FunctionType) else [(type(each).__name__, each)]
+
+
+def variables_of(function: FunctionType) -> Iterator[tuple[str, Any]]:
+    return ((name, value) for name, value in _read_by(function) if not _is_code(value))
+
+
+def functions_in(function: Any) -> list[FunctionType]:
+    """It and those that it calls, but for torch's and the like."""
+    return [each for each in _reached(function, set()) if isinstance(each, FunctionType)]
+
+
+def names_in(function: Any) -> Iterator[str]:
+    code = getattr(function, "__code__", None)
+    return (name for each in (_codes(code) if code else ()) for name in each.co_names)
+
+
+def _reached(function: Any, seen: set[int]) -> Iterator[Any]:
+    """The user's functions, and callable objects, that calling it may run."""
     if id(function) in seen:
         return
     seen.add(id(function))
     if hasattr(function, "__wrapped__"):
-        yield from _variables(function.__wrapped__, seen)
+        yield from _reached(function.__wrapped__, seen)
     if inspect.ismethod(function) and isinstance(function.__self__, type):
         function = function.__self__ if function.__name__ == "apply" else function.__func__
     if isinstance(function, type) and issubclass(function, torch.autograd.Function):
         for part in (function.forward, function.setup_context, function.backward):
-            yield from _variables(part, seen)
+            yield from _reached(part, seen)
     elif isinstance(function, FunctionType) and not _is_library(function.__globals__["__name__"]):
-        for name, value in _read_by(function):
-            if _is_code(value):
-                yield from _variables(value, seen)
-            else:
-                yield name, value
+        yield function
+        for _, value in _read_by(function):
+            yield from _reached(value, seen) if _is_code(value) else ()
     elif not _is_code(function):
-        yield type(function).__name__, function
+        yield function
 
 
 def _is_library(module: str | None) -> bool:

@@ -19,7 +19,7 @@ from tightfit.capture.marks import mark
 from tightfit.capture.modes import Mode, changing_modes
 from tightfit.capture.ops import Graph, Op, Scalar, Spec, call, expression_of, substituted, without_dead
 
-_HEAVY = re.compile(r"(^|_)(add|badd)?b?mm$|convolution|attention|rnn|^_?cdist")
+_HEAVY = re.compile(r"(^|_)(add|badd)?b?mm($|_)|gemm|matmul|convolution|attention|rnn|^_?cdist")
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 

@@ -135,7 +135,7 @@ def copied_bytes(program: SizedProgram) -> int:
 def _obstacle(program: SizedProgram, inputs: list[Tensor], terms: RecordingTerms) -> str | None:
     if terms.under_fsdp:
         return "FSDP2 moves its weights"
-    if not all(menu.traits.replayable for menu in program.menus):
+    if any(menu.traits.has_custom_operator for menu in program.menus):
         return "it has a custom operator"
     on_host = any(menu.traits.draws_on_cpu for menu in program.menus) and not is_host(program.device)
     if on_host or any(tensor.device != program.device for tensor in inputs):
@@ -173,7 +173,7 @@ def _planner(program: SizedProgram, terms: RecordingTerms) -> Planner:
     backward = [program.shared_bytes + made for made in program.gradients_made_bytes]
     calls = [
         replace(call, replayable=call.replayable and not menu.traits.random)
-        for call, menu in zip(program.calls(0, pinned, (), 0, backward), program.menus, strict=True)
+        for call, menu in zip(program.calls(0, pinned, {}, 0, backward), program.menus, strict=True)
     ]
     marked = tuple(program.as_marked(offload=False)) if terms.manual else ()
     usable = all(call.replayable for g in marked if g.span for call in calls[g.start : g.stop])

@@ -11,6 +11,7 @@ from tightfit import _torch
 from tightfit.device.backends import HOST, backend_of, is_host, main_device
 
 RandomState = dict[torch.device, Any]
+_DECLARE_THEIR_DRAWS = ("aten", "prims", "prim", "tightfit", "inductor", "mkldnn", "profiler")
 
 
 def random_state(device: torch.device) -> RandomState:
@@ -44,12 +45,16 @@ class Draws:
     A GPU's fused kernels take no generator of ours. So there another thread's draw can only be noticed.
     """
 
-    def __init__(self, device: torch.device, on_host: bool) -> None:
+    def __init__(self, device: torch.device, on_host: bool, whole: bool = False) -> None:
+        """`whole`: the work is Python, whose draws on the host are repeated from one state."""
         self._device, self._start, self._end = device, own_random_state(device), RandomState()
-        self._host_states: list[Tensor] | None = [] if on_host else None
+        self._host_states: list[Tensor | None] | None = [] if on_host or whole else None
+        self._whole = whole
 
     def _on_host(self) -> contextlib.AbstractContextManager[Any]:
-        return contextlib.nullcontext() if self._host_states is None else _HostDraws(self._host_states)
+        if self._host_states is None:
+            return contextlib.nullcontext()
+        return _from_one_state(self._host_states, 0) if self._whole else _HostDraws(self._host_states)
 
     @contextlib.contextmanager
     def making(self) -> Iterator[None]:
@@ -74,15 +79,32 @@ class Draws:
             )
 
 
+@contextlib.contextmanager
+def _from_one_state(states: list[Tensor | None], index: int) -> Iterator[None]:
+    """For code that takes no generator of ours. If it drew nothing, a replay leaves the generator alone."""
+    if index < len(states):
+        with drawing_again({} if states[index] is None else {HOST: states[index]}):
+            yield
+    else:
+        before = torch.default_generator.get_state()
+        yield
+        with _torch.without_dispatch_modes():
+            states.append(None if torch.equal(before, torch.default_generator.get_state()) else before)
+
+
 class _HostDraws(_torch.TorchDispatchMode):
     """Gives each draw on the host a copy of the default generator, and keeps the state that it began with."""
 
-    def __init__(self, states: list[Tensor]) -> None:
+    def __init__(self, states: list[Tensor | None]) -> None:
         super().__init__()
         self._states, self._count, self._generator = states, 0, torch.Generator()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func.namespace not in _DECLARE_THEIR_DRAWS:
+            self._count += 1
+            with _from_one_state(self._states, self._count - 1):
+                return func(*args, **kwargs)
         if torch.Tag.nondeterministic_seeded not in func.tags:
             return func(*args, **kwargs)
         given = [*args, *kwargs.values()]
@@ -99,6 +121,7 @@ class _HostDraws(_torch.TorchDispatchMode):
     def _draw(self, func: Any, args: Any, kwargs: Any) -> Any:
         known, default = self._count < len(self._states), torch.default_generator
         state = self._states[self._count] if known else default.get_state()
+        assert state is not None
         self._generator.set_state(state)
         result = func(*args, **kwargs)
         if not known:

@@ -5,6 +5,7 @@ Nothing here holds a tensor that has a `grad_fn`, which would close a cycle thro
 """
 
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
@@ -13,6 +14,9 @@ from torch import Tensor
 from tightfit import _torch
 from tightfit.device.draws import Draws
 from tightfit.variants.variant import Variant
+
+# Eager lets the caller change an input that backward does not read. Small ones are copied to allow that.
+COPIED_BYTES = 1 << 20
 
 
 class VersionWatch:
@@ -54,8 +58,12 @@ class Cell:
     tensor: Tensor | None
     producer: "SegmentCall | None"
     watch: VersionWatch | None
-    born: int  # the index of the first call that needs it
-    copied: bool = False
+    born: int  # the position of the first call that needs it
+    copied: bool = False  # no write can change it
+    source: Callable[[], Tensor] | None = None  # if the tape holds it in the cell's place
+
+    def value(self) -> Tensor:
+        return self.source() if self.tensor is None and self.source is not None else self.tensor  # type: ignore[return-value]
 
     def copy(self) -> Tensor:
         """Take a copy with the same strides, out of the way of a coming write."""

@@ -20,7 +20,7 @@ _Watched = tuple[weakref.ref[VersionWatch], range]
 class Callbacks(NamedTuple):
     """The executor's only way to reach whoever decides. The defaults serve where all is decided."""
 
-    backward_reaches: Callable[[int | None], None] = lambda stop: None  # the program whose calls end there
+    backward_reaches: Callable[[int | None], None] = lambda position: None  # of a call in the step
     recover: Callable[[], None] = lambda: None  # the allocator has run out, and the work will be tried again
     refusal: Callable[[torch.OutOfMemoryError], Exception] = lambda error: error  # or it will not
 
@@ -49,6 +49,25 @@ class Context:
 
     def adopt(self, tensor: Tensor, born: int) -> None:
         """A program has made `tensor`, and no plan counts it."""
+
+    def is_argument(self, tensor: Tensor) -> bool:
+        return False
+
+    def source_of(self, tensor: Tensor, last_use: int) -> Callable[[], Tensor] | None:
+        """If an earlier part of the step made `tensor`: the way to get it again."""
+        return None
+
+    def rely_on(self, cells: Sequence[Cell], reader: str) -> None:
+        """`reader` is about to be recomputed from these inputs. Raises if they have changed."""
+        for cell in cells:
+            if cell.watch is not None and not cell.copied and cell.watch.changed:
+                assert cell.tensor is not None
+                raise RuntimeError(
+                    f"fit: backward recomputes {reader} from {self.audit.name_of(cell.tensor)}, which was "
+                    "modified by an inplace operation after forward; change it after backward, or change a copy"
+                )
+        if self.fingerprints is not None:
+            self.fingerprints.rely_on(cells, reader)
 
     def watch(self, watch: VersionWatch, tensor: Tensor) -> None:
         watches = self._watches.setdefault(tensor.untyped_storage(), [])

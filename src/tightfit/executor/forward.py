@@ -8,12 +8,9 @@ from torch import Tensor, nn
 
 from tightfit import _torch
 from tightfit.device.draws import Draws
-from tightfit.executor.cells import Cell, SegmentCall, VersionWatch
+from tightfit.executor.cells import COPIED_BYTES, Cell, SegmentCall, VersionWatch, alive
 from tightfit.executor.node import attach
 from tightfit.executor.run import ProgramRun, Results, by_call
-
-# Eager lets the caller change an input that backward does not read. Small ones are copied to allow that.
-_COPIED_BYTES = 1 << 20
 
 
 def run_forward(run: ProgramRun, inputs: list[Tensor], keep: bool) -> dict[int, Tensor]:
@@ -52,6 +49,9 @@ def run_forward(run: ProgramRun, inputs: list[Tensor], keep: bool) -> dict[int, 
             if slot not in returned:
                 del live[slot]
         run.after_first_pass(index, keep)
+    for cell in map(alive, (*run.roots, *(run.cells[slot] for slot in program.common_slots))):
+        if cell is not None and cell.source is not None:
+            cell.tensor = None
     run.intact = len(program.sites) if keep else 0
     run.released = {program.owners[slot]: _torch.storage_id(live[slot]) for slot in returned}
     return {slot: live[slot] for slot in returned}
@@ -88,10 +88,18 @@ def _root(run: ProgramRun, slot: int, tensor: Tensor, updated: bool = False) -> 
     watch = VersionWatch(plain)
     cell = Cell(plain, None, watch, run.first + program.first_reader[slot])
     run.roots.append(weakref.ref(cell))
+    if not is_weight and slot not in program.updated:
+        cell.source = context.source_of(tensor, run.first + program.family_last_reader[program.owners[slot]])
+    if cell.source is not None:
+        if slot in program.eager_reads:
+            context.watch(watch, tensor)
+        watch.let_go()
+        cell.copied = True
+        return cell
     will_be_updated = slot in program.updated and not updated  # which copies it anyway
     if slot in program.eager_reads and not (will_be_updated or slot in program.statistics):
         context.read.append(weakref.ref(watch))
-    if not (is_weight or slot in program.eager_reads or will_be_updated) and tensor.nbytes <= _COPIED_BYTES:
+    if not (is_weight or slot in program.eager_reads or will_be_updated) and tensor.nbytes <= COPIED_BYTES:
         context.adopt(cell.copy(), cell.born)
     else:
         context.exposed.append(weakref.ref(cell))
@@ -104,5 +112,7 @@ def _inner(run: ProgramRun, slot: int, tensor: Tensor, call: SegmentCall, cells:
     run.cells[slot] = weakref.ref(cell)
     if owner < run.program.roots:  # it is a view of an input
         cell.watch, cell.copied = cells[owner].watch, cells[owner].copied
+        if cells[owner].source is not None:
+            cell.source = run.context.source_of(tensor, run.first + run.program.family_last_reader[owner])
         run.context.exposed.append(weakref.ref(cell))
     return cell

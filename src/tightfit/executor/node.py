@@ -138,15 +138,18 @@ def _for_present(sets: Sequence[frozenset[int]], given: Gradients) -> frozenset[
 
 def _within_memory(run: ProgramRun, box: list[SegmentCall], backward: Callable[..., Gradients]) -> Gradients:
     """`box` holds the call, and `backward` empties it. After a shortage it runs again, if it can."""
-    run.callbacks.backward_reaches(run.stop)
-    spare = list(box) if run.can_repeat(box[0]) and not torch.is_grad_enabled() else []
+    position = run.first + box[0].index
+    run.callbacks.backward_reaches(position)
+    spare = (
+        list(box) if run.program.menus[box[0].index].traits.replayable and not torch.is_grad_enabled() else []
+    )
     try:
         return backward(box)
     except torch.OutOfMemoryError:
         if not (spare and run.context.may_recover):
             raise
     run.callbacks.recover()
-    run.callbacks.backward_reaches(run.stop)
+    run.callbacks.backward_reaches(position)
     return backward(spare)
 
 
@@ -195,13 +198,13 @@ def _laid_out(tangent: Tensor | None, spec: Spec) -> Tensor | None:
 def _differentiably(ctx: Any, run: ProgramRun, call: SegmentCall, given: Gradients) -> Gradients:
     """For `create_graph`: run the segment again in eager autograd, from inputs with their history."""
     menu, traits, name = ctx.menu, ctx.menu.traits, run.program.sites[call.index].name
-    if not traits.replayable or not traits.twice_differentiable:
+    if traits.has_custom_operator or not traits.twice_differentiable:
         raise RuntimeError(
             f"fit: create_graph=True must run {name} again, but a custom operator or autograd.Function in it "
             "rules that out; call that code from a function under torch.compiler.disable"
         )
     run.check_unchanged(call, range(len(call.inputs)))
-    inputs: list[Any] = [cell.tensor for cell in call.inputs]
+    inputs: list[Any] = [cell.value() for cell in call.inputs]
     edges = dict(zip(traits.differentiable_inputs, ctx.next_functions, strict=True))
     _keep_histories(ctx)
     histories = iter(ctx.histories)

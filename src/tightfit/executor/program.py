@@ -65,9 +65,17 @@ class SizedProgram(ProgramSlots):
         return menu.variants[-1].gradient_strides[position]
 
     def calls(
-        self, first: int, pinned: Container[int], given_up: Container[int], forward: int, gradients: list[int]
+        self,
+        first: int,
+        pinned: Container[int],
+        handed: Mapping[int, Value],
+        forward: int,
+        gradients: list[int],
     ) -> list[Call]:
-        """The planner's view. `forward` and `gradients` are bytes held outside, as `pinned` families are."""
+        """The planner's view. `forward` and `gradients` are bytes held outside, as `pinned` families are.
+
+        `handed` are the families that it has returned, and that the tape may drop.
+        """
         backward = [given + own for given, own in zip(gradients, self._tangent_bytes, strict=True)]
         # Forward may have to run again when backward arrives, on top of what that holds.
         first_pass, again = forward, backward[-1]
@@ -79,8 +87,11 @@ class SizedProgram(ProgramSlots):
                 for slot, size, reader in ((s, self.nbytes[s], self.family_last_reader.get(s)) for s in owned)
                 if reader is not None and slot not in pinned and not self.is_transient(slot)
             }
+            for slot in (slot for slot in owned if slot in handed and slot not in pinned):
+                reader = max(handed[slot].last_reader, values[slot].last_reader if slot in values else 0)
+                if reader > first + index:
+                    values[slot] = replace(handed[slot], last_reader=reader)
             freed = [position for position in self.freed[index] if site.inputs[position] not in pinned]
-            freed += [p for p, s in enumerate(site.inputs) if s in given_up and self.first_reader[s] == index]
             options = []
             for variant in menu.variants:
                 option = variant.option(freed)
@@ -108,7 +119,7 @@ class SizedProgram(ProgramSlots):
 
     @cached_property
     def least_forward_bytes(self) -> int:
-        calls = self.calls(0, (), (), 0, [-(1 << 60)] * len(self.sites))
+        calls = self.calls(0, (), {}, 0, [-(1 << 60)] * len(self.sites))
         chain = Chain(tuple(replace(call, backward_base=-(1 << 60)) for call in calls))
         return simulate(chain, tuple(self.keeping_nothing())).peak_bytes
 
@@ -142,7 +153,8 @@ class SizedProgram(ProgramSlots):
         return groups
 
     def _replayable(self, index: int) -> bool:
-        return self.menus[index].traits.replayable and index >= self.inert
+        """A span cannot begin among the leading calls without a backward, which hold no inputs."""
+        return self.menus[index].traits.replayable and (index >= self.inert or self.length == 1)
 
     @cached_property
     def _fastest(self) -> list[int]:

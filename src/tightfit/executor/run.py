@@ -6,12 +6,13 @@ and backward, and a second backward all come down to one thing: dropping caches,
 
 import contextlib
 import weakref
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from tightfit import _torch
+from tightfit.capture.modes import default_dtype
 from tightfit.device.backends import backend_of
 from tightfit.executor.cells import Cell, SegmentCall, VersionWatch, alive
 from tightfit.executor.context import Callbacks, Context
@@ -43,7 +44,7 @@ class ProgramRun:
     ) -> None:
         self.context, self.callbacks, self.program = context, callbacks, program
         self.default_dtype = torch.get_default_dtype()  # which some of its operators read
-        self.first, self.stop = first, first + program.length  # among the step's calls
+        self.first, self.stop = first, first + program.length  # its positions in the step
         self.released: dict[int, int] = {}  # the storage of each family that it returned
         self.pinned: Collection[int] = program.shared  # families that dropping would not free
         self.roots: list[weakref.ref[Cell]] = []
@@ -53,7 +54,6 @@ class ProgramRun:
         self.watches = {owner: VersionWatch() for owner in program.shared}
         self.intact = 0  # the calls before this one hold what their groups say
         self._offloaded: dict[int, OffloadHandle] = {}  # by the stop of the group that sent them
-        self._given_up: Collection[int] = ()  # inputs that go with the call that first reads them
         self._reached = 0  # the last call that backward came to
         self._pass: int | None = None
         self._held_bytes: int | None = None
@@ -66,8 +66,9 @@ class ProgramRun:
             option = group.options[call.index - group.start] if saves else 0
             call.variant = self.program.menus[call.index].variants[option]
         label = f"tightfit: {'replay' if replay else 'forward'} {self.program.sites[call.index].name}"
+        inputs = [cell.value() for cell in call.inputs]
         with _torch.named_in_traces(label), _torch.below_autograd(), _torch.without_autocast():
-            outputs, updates, saved = call.variant.forward([cell.tensor for cell in call.inputs])  # type: ignore[misc]
+            outputs, updates, saved = call.variant.forward(inputs)
         call.saved = saved if saves else None
         return outputs, updates
 
@@ -92,7 +93,7 @@ class ProgramRun:
         moving = {_torch.storage_id(tensor): tensor.untyped_storage() for tensor in tensors}
         assert self.context.tier is not None
         handle = self._offloaded[group.stop] = OffloadHandle(self.context.tier, moving.values())
-        if group.offload is Offload.BLOCKING:
+        if group.offload is Offload.BLOCKING or group.stop == program.length:
             handle.finish_leaving()
 
     def _drop_family(self, owner: int) -> None:
@@ -105,8 +106,8 @@ class ProgramRun:
         if cell is not None and replayable and self.program.owners[slot] not in self.pinned:
             cell.tensor = None
 
-    def _drop_calls(self, start: int, stop: int) -> None:
-        for index in range(start, stop):
+    def drop_calls(self, start: int, stop: int) -> None:
+        for index in range(start, min(stop, len(self.calls))):
             call = self.calls[index]()
             if call is not None and self.program.menus[index].traits.replayable:
                 call.saved = None
@@ -116,11 +117,12 @@ class ProgramRun:
     def drop(self, start: int = 0) -> None:
         """Let go of all that the calls from `start` on can compute again."""
         start = 0 if self._offloaded else start  # a later group may have sent an earlier one's outputs
-        self._drop_calls(start, len(self.calls))
+        self.drop_calls(start, len(self.calls))
         self.intact, self._held_bytes = min(self.intact, start), None
-        self._fetch(after=0)
+        self.fetch(after=0)
 
-    def _fetch(self, after: int) -> None:
+    def fetch(self, after: int) -> None:
+        """What the groups that end after that call have sent."""
         for stop in [stop for stop in self._offloaded if stop > after]:
             self._offloaded[stop].finish_returning()
             del self._offloaded[stop]
@@ -155,11 +157,11 @@ class ProgramRun:
         for index, (menu, ref) in enumerate(zip(self.program.menus, self.calls, strict=False)):
             is_fixed = self.program.needs_bitwise_replay or not menu.traits.replayable
             if is_fixed and (call := ref()) and call.variant is not None:
-                yield self.first + index, menu.variants.index(call.variant)
+                yield index, menu.variants.index(call.variant)
 
-    def follow(self, groups: Sequence[Group], pinned: Collection[int], given_up: Collection[int]) -> None:
+    def follow(self, groups: Sequence[Group], pinned: Collection[int]) -> None:
         """Follow these groups in the coming backward pass."""
-        program, wanted, self._given_up = self.program, by_call(groups), given_up
+        program, wanted = self.program, by_call(groups)
         differing = [old.start for old, new in zip(self.groups, wanted, strict=True) if old != new]
         changed = (owner for owner, watch in self.watches.items() if watch.changed or watch.overwritten)
         stale = set(filter(self._relies_on, changed))
@@ -188,75 +190,111 @@ class ProgramRun:
         if self._pass == self.context.passes and index >= self._reached and not self.context.keeps_caches:
             self.drop()  # the engine took another order than the reverse of forward's
             self._pass = None
-        if self._pass != self.context.passes:
-            self._pass, self._reached = self.context.passes, len(self.calls)
-            if self.intact <= index:
-                self._restore(group.start)
+        self.prepare_for(index)
         if not self.context.keeps_caches:
-            self._drop_calls(index + 1, self._reached)
+            self.drop_calls(index + 1, self._reached)
             self.intact = 0
-        self._fetch(after=index)
+        self.fetch(after=index)
         if call.saved is None:
-            self._drop_calls(group.start, index + 1)
+            self.drop_calls(group.start, index + 1)
             for member in range(group.start, index + 1):
                 self._replay(member, second_pass=True)
         self._reached = index
         if index in self._offloaded and self.groups[index - 1].offload is Offload.OVERLAPPED:
             self._offloaded[index].start_returning()
 
+    def prepare_for(self, index: int) -> None:
+        """Once in each pass, before the backward of that call: make up for what forward did not keep."""
+        if self._pass != self.context.passes and index < len(self.calls):
+            self._pass, self._reached = self.context.passes, len(self.calls)
+            if self.intact <= index:
+                self._restore(self.groups[index].start)
+
+    def regroup(self, groups: Sequence[Group]) -> None:
+        """These take the place of a span that has been opened."""
+        self.groups[groups[0].start : groups[-1].stop] = by_call(groups)
+
+    def run_again(self, index: int) -> dict[int, Tensor]:
+        """Run one call as its group's first pass does. Returns its outputs by slot."""
+        outputs = self._replay(index, second_pass=False)
+        self.after_first_pass(index)
+        return dict(zip(self.program.sites[index].outputs, outputs, strict=False))
+
+    def is_restored(self) -> None:
+        """`run_again` has given the calls all that backward will ask for."""
+        self.intact, self._held_bytes = len(self.calls), None
+        for handle in self._offloaded.values():
+            handle.finish_leaving()
+
+    def outputs_again(self, calls: Sequence[SegmentCall], roots: Mapping[Cell, Tensor]) -> dict[int, Tensor]:
+        """The outputs of the last of these calls, by slot. Nothing is kept."""
+        program, made = self.program, dict[int, Tensor]()
+        last_reader = {slot: call for call in calls for slot in program.sites[call.index].inputs}
+        for call in calls:
+            site, menu = program.sites[call.index], program.menus[call.index]
+            self.check_unchanged(call, range(len(call.inputs)))
+            inputs = [
+                roots[cell] if cell in roots else cell.value() if cell.producer is None else made[slot]
+                for slot, cell in zip(site.inputs, call.inputs, strict=True)
+            ]
+            made = {slot: tensor for slot, tensor in made.items() if last_reader.get(slot, call) is not call}
+            variant = call.variant if program.needs_bitwise_replay and call.variant else menu.variants[0]
+            with self._repeating(call), _torch.below_autograd(), _torch.without_autocast():
+                made.update(zip(site.outputs, variant.forward(inputs)[0], strict=True))
+        return made
+
     def _restore(self, stop: int) -> None:
         """Run the first pass again, from where the calls stop holding what they should."""
         if self.intact <= self.program.inert:
             self.drop()
         for index in range(self.intact, stop):
-            self._replay(index, second_pass=False)
-            self.after_first_pass(index)
+            self.run_again(index)
         if stop in self._offloaded:
             self._offloaded[stop].finish_leaving()
 
-    def _replay(self, index: int, second_pass: bool) -> None:
+    def _replay(self, index: int, second_pass: bool) -> Sequence[Tensor]:
         call, menu = self.calls[index](), self.program.menus[index]
         if call is None or not menu.traits.replayable:
-            return
+            return ()
         self.check_unchanged(call, range(len(call.inputs)))
-        if menu.traits.random and call.draws is None:
-            raise RuntimeError(f"{self.program.name} would have to draw its random numbers again")
-        with contextlib.nullcontext() if call.draws is None else call.draws.repeating():
+        with self._repeating(call):
             outputs, _ = self.execute(call, second_pass)
         for slot, output in zip(self.program.sites[index].outputs, outputs, strict=True):
             cell = alive(self.cells[slot])
-            if cell is not None and cell.tensor is None:
+            if cell is not None and cell.tensor is None and cell.source is None:
                 cell.tensor = output
+        return outputs
+
+    @contextlib.contextmanager
+    def _repeating(self, call: SegmentCall) -> Iterator[None]:
+        if self.program.menus[call.index].traits.random and call.draws is None:
+            raise RuntimeError(f"{self.program.name} would have to draw its random numbers again")
+        with (
+            default_dtype(self.default_dtype),
+            call.draws.repeating() if call.draws else contextlib.nullcontext(),
+        ):
+            yield
 
     def check_unchanged(self, call: SegmentCall, positions: Collection[int]) -> None:
-        program, site = self.program, self.program.sites[call.index]
+        program, site, cells = self.program, self.program.sites[call.index], []
         for position in positions:
-            cell, owner = call.inputs[position], program.owners[site.inputs[position]]
-            renewable = owner >= program.roots and program.menus[program.producer[owner]].traits.replayable
-            if cell.watch is not None and not cell.copied and not renewable and cell.watch.changed:
-                assert cell.tensor is not None
-                name = self.context.audit.name_of(cell.tensor)
-                raise RuntimeError(
-                    f"fit: backward recomputes {site.name} from {name}, which was modified by an inplace "
-                    "operation after forward; change it after backward, or change a copy"
-                )
-        if self.context.fingerprints is not None:
-            self.context.fingerprints.rely_on([call.inputs[position] for position in positions], site.name)
-
-    def can_repeat(self, call: SegmentCall) -> bool:
-        """Whether holding `call` through its backward costs nothing, and lets that backward start again."""
-        program = self.program
-        frees_an_input = any(program.first_reader[slot] == call.index for slot in self._given_up)
-        return program.menus[call.index].traits.replayable and not frees_an_input
+            owner = program.owners[site.inputs[position]]
+            if owner < program.roots or not program.menus[program.producer[owner]].traits.replayable:
+                cells.append(call.inputs[position])
+        self.context.rely_on(cells, site.name)
 
     def hand_over(self, call: SegmentCall) -> tuple[list[Tensor | None], list[Tensor]]:
         """The inputs and saved tensors for a call's backward. From here only that holds what it may free."""
         assert call.saved is not None
-        inputs, saved = [cell.tensor for cell in call.inputs], list(call.saved)
-        if call.variant is not None and call.variant.spends_saved:
+        assert call.variant is not None
+        read, saved = call.variant.inputs_read, list(call.saved)
+        inputs = [
+            cell.value() if position in read else cell.tensor for position, cell in enumerate(call.inputs)
+        ]
+        if call.variant.spends_saved:
             call.saved = None
         if not self.context.keeps_caches:
-            self._drop_calls(call.index, call.index + 1)
+            self.drop_calls(call.index, call.index + 1)
             for position in self.program.freed[call.index]:
                 self._drop_cell(self.program.sites[call.index].inputs[position])
         return inputs, saved

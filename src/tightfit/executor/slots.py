@@ -61,9 +61,7 @@ class ProgramSlots:
         self.device = main_device(menu.device for menu in self.menus)
         # A replay must then give the very same bits, so each call keeps to the variant that it first ran.
         self.needs_bitwise_replay = any(menu.traits.needs_bitwise_replay for menu in self.menus)
-        # Each call then dies in its own backward, and with the first reader of an input goes that input.
-        self.is_simple_chain = len(program.outputs) == 1 and all(len(s.outputs) == 1 for s in self.sites)
-        self.is_simple_chain &= all(trains) and not self.updated
+        self.is_replayable = all(menu.traits.replayable for menu in self.menus)
         self.marked = any(site.marked for site in self.sites)
 
     def _both(self) -> list[tuple[Site, Menu]]:

@@ -4,7 +4,7 @@ import weakref
 from dataclasses import dataclass, field
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import UntypedStorage
 
 from tightfit import _torch
 from tightfit.device.backends import backend_of
@@ -35,13 +35,17 @@ class Account:
 
     ledger: Ledger
     nbytes: int = 0
+    cached_bytes: int = 0  # the part that only backward will use, and that can be computed again
     blocks: dict[int, "Block"] = field(default_factory=dict)
 
-    def adopt(self, tensor: Tensor, born: int) -> None:
-        storage, ledger = tensor.untyped_storage(), self.ledger
-        key, nbytes = _torch.id_of_storage(storage), storage.nbytes()
-        if nbytes >= _UNCOUNTED_BYTES and key not in ledger.blocks and tensor.device == ledger.device:
-            block = Block(weakref.ref(storage, lambda _: ledger.forget(key)), self, born)
+    @property
+    def base_bytes(self) -> int:
+        return self.nbytes - self.cached_bytes
+
+    def adopt(self, storage: UntypedStorage, born: int, is_copy: bool = False) -> None:
+        ledger, key, nbytes = self.ledger, _torch.id_of_storage(storage), storage.nbytes()
+        if nbytes >= _UNCOUNTED_BYTES and key not in ledger.blocks and storage.device == ledger.device:
+            block = Block(weakref.ref(storage, lambda _: ledger.forget(key)), self, born, is_copy=is_copy)
             ledger.blocks[key] = self.blocks[key] = block
             block.resize(nbytes + backend_of(ledger.device).rounding_bytes([nbytes]))
 
@@ -52,28 +56,46 @@ class Block:
 
     storage: "weakref.ref[UntypedStorage]"
     account: Account
-    born: int  # the index of the call that made it
+    born: int  # the position in the step at which it was made
     nbytes: int = 0  # on the device
     maybe_saved: bool = False  # by an eager operation, for its backward
+    is_cached: bool = False
+    is_copy: bool = False  # of an input, taken so that it may change
     handle: OffloadHandle | None = None  # while it is offloaded
 
     def resize(self, nbytes: int) -> None:
         self.account.ledger.nbytes += nbytes - self.nbytes
         self.account.nbytes += nbytes - self.nbytes
+        self.account.cached_bytes += (nbytes - self.nbytes) * self.is_cached
         self.nbytes = nbytes
 
-    def offload(self, tier: Tier) -> None:
+    def cache(self) -> None:
+        self.account.cached_bytes += 0 if self.is_cached else self.nbytes
+        self.is_cached = True
+
+    def offload(self, tier: Tier, wait: bool = True) -> None:
         storage = self.storage()
         assert storage is not None
         with _torch.without_dispatch_modes():
-            handle = OffloadHandle(tier, [storage])
-            handle.finish_leaving()
-        self.handle = handle
-        self.resize(0)
+            self.handle = OffloadHandle(tier, [storage])
+        if wait:
+            self.finish_leaving()
+
+    def finish_leaving(self) -> None:
+        if self.handle is not None:
+            self.resize(self.nbytes - self.nbytes * bool(self.handle.nbytes))
+            with _torch.without_dispatch_modes():
+                self.handle.finish_leaving()
+
+    def start_returning(self) -> None:
+        if self.handle is not None:
+            with _torch.without_dispatch_modes():
+                self.handle.start_returning()
 
     def fetch(self) -> None:
         if self.handle is not None:
+            storage = self.storage()  # or it could go meanwhile
             with _torch.without_dispatch_modes():
                 self.handle.finish_returning()
-            self.resize(self.handle.nbytes)
+            self.resize(0 if storage is None else storage.nbytes())
             self.handle = None

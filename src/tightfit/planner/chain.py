@@ -1,5 +1,7 @@
 """A training step as the planner sees it, and the choices that it makes about one."""
 
+import bisect
+import operator
 from dataclasses import dataclass
 from enum import Enum
 
@@ -35,7 +37,7 @@ class Call:
     forward_base: int = 0  # bytes that no choice changes, during this call's forward
     backward_base: int = 0  # and during its backward: mostly gradients
     replayable: bool = True
-    follows: bool = True  # it is in the same graph as the call before it
+    follows: bool = True  # a span may hold both it and the call before it
     same_on_replay: bool = False  # a replay must run the very variant that the first pass ran
 
 
@@ -46,6 +48,7 @@ class Chain:
     calls: tuple[Call, ...]
     link_bytes_per_ns: float | None = None  # None: nothing can be offloaded
     host_bytes: int | None = None  # the most that may be offloaded; None: any amount
+    nests: bool = False  # a span may hold spans
 
     def copy_ns(self, nbytes: int) -> int:
         assert self.link_bytes_per_ns is not None
@@ -69,6 +72,7 @@ class Group:
     """Consecutive calls under one decision: a single call that keeps its saved tensors, or a span.
 
     A span holds only the outputs that later calls read, and runs again just before its backward.
+    With `inner` groups, it then runs as those say: spans nest.
     Offloading a group moves its saved tensors, and the earlier outputs of which it is the last reader.
     """
 
@@ -76,6 +80,7 @@ class Group:
     options: tuple[int, ...]  # an index into each call's options
     span: bool = False
     offload: Offload = Offload.NONE
+    inner: tuple["Group", ...] = ()
 
     @property
     def stop(self) -> int:
@@ -83,6 +88,21 @@ class Group:
 
 
 Schedule = tuple[Group, ...]
+_START = operator.attrgetter("start")
+
+
+def part_of(schedule: Schedule, first: int, length: int) -> list[Group]:
+    """The groups of some calls, numbered from the first of those. A span that reaches further is cut off."""
+    start = max(0, bisect.bisect_right(schedule, first, key=_START) - 1)
+    return [
+        Group(
+            max(0, g.start - first),
+            g.options[max(0, first - g.start) : first + length - g.start],
+            g.span,
+            g.offload,
+        )
+        for g in schedule[start : bisect.bisect_left(schedule, first + length, key=_START)]
+    ]
 
 
 def fastest_option(call: Call) -> int:

@@ -10,6 +10,8 @@ from tightfit.planner.chain import Chain, Offload, Schedule, keep_everything
 from tightfit.planner.search import Search
 from tightfit.planner.simulate import Outcome, simulate
 
+_WORTH_NESTING = 0.97  # of the floor
+
 
 class _Candidate(NamedTuple):
     """A schedule that a search has found, with the search's own figures for it."""
@@ -47,7 +49,9 @@ class Planner:
             return self.fastest
         found = self._first_within(self._unlimited, room_bytes)
         if found is None or self._played(found)[1].host_bytes > self._host_bytes:
-            found = self._first_within(self._limited, room_bytes)
+            found = self._first_within(self._limited, room_bytes) or self._first_within(
+                self._nested, room_bytes
+            )
         return None if found is None else self._played(found)[0]
 
     def _first_within(self, candidates: list[_Candidate], room_bytes: int) -> _Candidate | None:
@@ -56,13 +60,34 @@ class Planner:
             (candidate for candidate in likely if self._played(candidate)[1].peak_bytes <= room_bytes), None
         )
 
-    @cached_property
-    def floor_bytes(self) -> int:
-        floor = self.outcome(self.fastest).peak_bytes
-        for candidate in sorted(self._limited, key=lambda candidate: candidate.need):
+    def _least_of(self, candidates: list[_Candidate], floor: int) -> int:
+        for candidate in sorted(candidates, key=lambda candidate: candidate.need):
             if candidate.need - self._slack < floor:
                 floor = min(floor, self._played(candidate)[1].peak_bytes)
         return floor
+
+    @cached_property
+    def _flat_floor_bytes(self) -> int:
+        return self._least_of(self._limited, self.outcome(self.fastest).peak_bytes)
+
+    @cached_property
+    def floor_bytes(self) -> int:
+        return self._least_of(self._nested, self._flat_floor_bytes)
+
+    @cached_property
+    def _nested(self) -> list[_Candidate]:
+        """The fastest first, of those below the floor of plain spans. None if they gain next to nothing."""
+        flat, calls = self._flat_floor_bytes, self.chain.calls
+        least = (min(call.backward_base + option.backward_bytes for option in call.options) for call in calls)
+        if self._forced or not self.chain.nests or max(least, default=flat) >= _WORTH_NESTING * flat:
+            return []
+        quotas = [self._host_bytes * (len(calls) - index) / len(calls) for index in range(len(calls))]
+        found = [
+            each
+            for each in _candidates_of(Search(self.chain, quotas, nests=True))
+            if each.need - self._slack < flat
+        ]
+        return found[::-1] if self._least_of(found, flat) < _WORTH_NESTING * flat else []
 
     @cached_property
     def leanest(self) -> Schedule:

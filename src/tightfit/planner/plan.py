@@ -45,6 +45,7 @@ class Plan:
     _unconstrained_seconds: float = field(repr=False)
     _at_peak: dict[str, int] = field(repr=False)
     _outlook: Outlook = field(repr=False, compare=False)
+    _notes: tuple[str, ...] = field(repr=False, default=())  # why something is not recomputed or tiled
 
     def to_json(self) -> str:
         data = {name.lstrip("_"): value for name, value in vars(self).items() if name != "_outlook"}
@@ -107,7 +108,7 @@ class Plan:
         ]
 
     def __str__(self) -> str:
-        return "\n".join([*self._summary(), "", *self._table()])
+        return "\n".join([*self._summary(), "", *self._table(), *(f"\nnote: {note}" for note in self._notes)])
 
 
 def listed(parts: dict[str, int]) -> str:

@@ -10,10 +10,13 @@ therefore solved exactly, and long ones nearly so. With offload the search is a 
 point that loses on both counts might have left more room for a copy in flight.
 
 A limit on the bytes offloaded is met by quotas: each suffix may offload only so much.
+
+Nested spans are a further kind of group. For each range of calls there is just one: the row of spans that
+needs the least memory.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +24,7 @@ from numpy.typing import NDArray
 from tightfit.planner.chain import HIDDEN_COPY_SHARE, Chain, Group, Offload, Schedule
 
 _POINTS = 384  # on a suffix's frontier
+_LONGEST_NEST = 192  # calls
 _SPAN_WORK = 1_500_000  # span candidates in a whole search, roughly
 _Floats = NDArray[np.float64]  # whole numbers, which float64 holds exactly, and infinities
 _Ints = NDArray[np.intp]
@@ -65,7 +69,7 @@ class _Groups:
 class Search:
     """Finds the schedules of one chain that trade memory for time best."""
 
-    def __init__(self, chain: Chain, quotas: Sequence[float] | None = None) -> None:
+    def __init__(self, chain: Chain, quotas: Sequence[float] | None = None, nests: bool = False) -> None:
         """`quotas`: for each call, the most that the groups from there on may offload together."""
         self._chain = chain
         count = len(chain.calls)
@@ -88,6 +92,8 @@ class Search:
         self._crossing = np.zeros(
             (2, count + 1)
         )  # by stop: outputs of the visited calls, unshared and shared
+        # By start and stop, for the leanest row of spans: its bytes, its time, and where its first span stops.
+        self._nests = np.full((3, count + 1, count + 1), np.inf) if nests else None
         self._spans: dict[int, _Spans] = {}
         self._frontiers: dict[int, _Frontier] = {}
         self._samples = np.full((5, count + 1, self._span_points), np.inf)  # what spans see of each frontier
@@ -116,14 +122,51 @@ class Search:
         while start < len(self._chain.calls):
             frontier = self._frontiers[start]
             length, choice = int(frontier.length[point]), int(frontier.choice[point])
-            options = [] if length else [choice]
-            for offset in range(length):
-                spans, row = self._spans[start + offset], length - offset - 1
-                options.append(int(spans.option[row, choice]))
-                choice = int(spans.rest[row, choice])
-            groups.append(Group(start, tuple(options), length > 0, Offload(int(frontier.offload[point]))))
+            offload = Offload(int(frontier.offload[point]))
+            if not length:
+                groups.append(Group(start, (choice,), False, offload))
+            elif choice < self._spans[start].ns.shape[1]:
+                groups.append(replace(self._span(start, length, choice), offload=offload))
+            else:
+                inner = tuple(self._nested(start, start + length))
+                groups.append(Group(start, sum((each.options for each in inner), ()), True, offload, inner))
             start, point = groups[-1].stop, int(frontier.rest[point])
         return tuple(groups)
+
+    def _span(self, start: int, length: int, choice: int) -> Group:
+        options = []
+        for offset in range(length):
+            spans, row = self._spans[start + offset], length - offset - 1
+            options.append(int(spans.option[row, choice]))
+            choice = int(spans.rest[row, choice])
+        return Group(start, tuple(options), True)
+
+    def _nested(self, start: int, stop: int) -> Iterator[Group]:
+        assert self._nests is not None
+        while start < stop:
+            yield (span := self._span(start, int(self._nests[2, start, stop]) - start, 0))
+            start = span.stop
+
+    def _with_nests(self, index: int, spans: _Spans) -> _Spans:
+        """Adds a column. A row of spans is one span, and then the leanest row for the remaining calls."""
+        assert self._nests is not None
+        rows = min(len(spans.ns), _LONGEST_NEST)
+        calls, stops = slice(index, index + rows), slice(index + 1, index + 1 + rows)
+        leanest = np.array([call.options[0].forward_bytes for call in self._chain.calls[calls]])
+        first_pass = np.maximum.accumulate(leanest + self._crossing[:, calls].sum(0))[:, None]
+        later = self._crossing[:, stops].sum(0)[:, None] + self._nests[0, stops, stops]
+        need = np.maximum(np.maximum(first_pass + self._backward_base[calls], later), spans.need[:rows, :1])
+        ns = (spans.ns[:rows, 0] + np.cumsum(self._first_ns[calls]))[:, None] + self._nests[1, stops, stops]
+        np.fill_diagonal(need, spans.need[:rows, 0])  # the last span has no first pass
+        np.fill_diagonal(ns, spans.ns[:rows, 0])
+        best, columns = np.where(need == need.min(0), ns, np.inf).argmin(0), np.arange(rows)
+        self._nests[:, index, stops] = need[best, columns], ns[best, columns], index + 1 + best
+        added = np.full((2, len(spans.ns), 1), np.inf)
+        added[:, :rows, 0] = np.where(best == columns, np.inf, self._nests[:2, index, stops])
+        option = np.zeros((len(spans.ns), 1), np.intp)
+        option[:rows, 0] = spans.option[best, 0]
+        need, ns = np.hstack([spans.need, added[0]]), np.hstack([spans.ns, added[1]])
+        return _Spans(need, ns, np.hstack([spans.option, option]), spans.rest)
 
     def _visit(self, index: int) -> None:
         call = self._chain.calls[index]
@@ -148,6 +191,7 @@ class Search:
             spans = self._spans[index] = self._grow_spans(
                 index, *(column[0, :allowed] for column in (ns, kept, forward, backward))
             )
+            spans = spans if self._nests is None else self._with_nests(index, spans)
             stops = slice(index + 1, index + 1 + len(spans.ns))
             calls = slice(index, stops.stop - 1)
             first_need = np.maximum.accumulate(self._first_need[calls] + self._crossing[0, calls])

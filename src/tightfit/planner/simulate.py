@@ -59,7 +59,7 @@ def moments_of(chain: Chain, schedule: Schedule) -> list[Moment]:
 
 
 def _play(chain: Chain, schedule: Schedule) -> "_Player":
-    _check(chain, schedule)
+    _check(chain, schedule, range(len(chain.calls)))
     player = _Player(chain)
     for group in schedule:
         player.forward(group)
@@ -69,13 +69,17 @@ def _play(chain: Chain, schedule: Schedule) -> "_Player":
     return player
 
 
-def _check(chain: Chain, schedule: Schedule) -> None:
-    if [index for group in schedule for index in range(group.start, group.stop)] != [
-        *range(len(chain.calls))
-    ]:
+def _check(chain: Chain, schedule: Schedule, covered: range) -> None:
+    if [index for group in schedule for index in range(group.start, group.stop)] != [*covered]:
         raise ValueError("the groups must cover each call once, in order")
     for group in schedule:
         calls = chain.calls[group.start : group.stop]
+        if group.inner:
+            _check(chain, group.inner, range(group.start, group.stop))
+            options = tuple(option for inner in group.inner for option in inner.options)
+            offloads = any(inner.offload is not Offload.NONE for inner in group.inner)
+            if not (chain.nests and group.span) or options != group.options or offloads:
+                raise ValueError(f"{group} cannot hold these groups")
         if group.span:
             if not all(call.replayable for call in calls) or not all(call.follows for call in calls[1:]):
                 raise ValueError(f"{group} replays a call that cannot be replayed there")
@@ -169,19 +173,33 @@ class _Player:
         for position in range(_SAVED, len(self.chain.calls[index].outputs)):
             self.drop((index, position))
 
+    def replay(self, group: Group, saves: bool, reached: int) -> None:
+        for index, choice in enumerate(group.options, group.start):
+            call = self.chain.calls[index]
+            option = call.options[choice if saves else 0]
+            self.moment(index, "replay", option.forward_bytes, reached)
+            self.ns += option.forward_ns
+            self.hold((index, _SAVED), option.saved_bytes if saves else 0)
+            for position, value in enumerate(call.outputs):
+                self.hold((index, position), value.nbytes)
+            for item in () if saves else self.last_read_by.get(index, ()):
+                if item[0] >= group.start:
+                    self.drop(item)
+
     def backward(self, group: Group) -> None:
         calls = self.chain.calls
         members = [(index, calls[index].options[i]) for index, i in enumerate(group.options, group.start)]
         self.fetch(group.stop)
+        for index, _ in members if group.span else ():
+            self.release(index)
+        if group.inner:
+            for inner in group.inner[: -1 if group.inner[-1].span else None]:
+                self.replay(inner, not inner.span, group.stop - 1)
+            for inner in reversed(group.inner):
+                self.backward(inner)
+            return
         if group.span:
-            for index, _ in members:
-                self.release(index)
-            for index, option in members:
-                self.moment(index, "replay", option.forward_bytes, group.stop - 1)
-                self.ns += option.forward_ns
-                self.hold((index, _SAVED), option.saved_bytes)
-                for position, value in enumerate(calls[index].outputs):
-                    self.hold((index, position), value.nbytes)
+            self.replay(group, True, group.stop - 1)
         for index, option in reversed(members):
             self.release(index)
             if index in self.overlapped:

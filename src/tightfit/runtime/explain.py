@@ -26,6 +26,7 @@ def described(plan: StepPlan) -> Plan:
         _unconstrained_seconds=fastest.ns / 1e9,
         _at_peak=at_peak,
         _outlook=_outlook(plan),
+        _notes=plan.trace.notes,
     )
 
 
@@ -39,7 +40,7 @@ def _segments(plan: StepPlan) -> Iterator[PlannedSegment]:
             held = max(0, held - moved + (0 if group.span else option.saved_bytes))
             ns = option.forward_ns + option.backward_ns + (call.options[0].forward_ns if group.span else 0)
             span = number if group.span else None
-            moved += plan.trace.spilled.get(index, 0)
+            moved += sum(nbytes for reader, nbytes in plan.trace.spilled if reader == index)
             yield PlannedSegment(call.name, option.name, span, held, moved, ns / 1e9)
 
 

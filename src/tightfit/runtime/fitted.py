@@ -14,12 +14,12 @@ from tightfit.device.backends import backend_of
 from tightfit.device.graphs import Recorder
 from tightfit.executor.audit import Audit
 from tightfit.memory.model import ModelMemory
-from tightfit.runtime.history import History
+from tightfit.runtime.history import History, Shapes
 from tightfit.runtime.options import Options
 from tightfit.runtime.policy import StepPlan
 from tightfit.runtime.solver import Solver, backward_bytes
 from tightfit.tracing.regions import EagerRegions
-from tightfit.tracing.trace import EagerStretch
+from tightfit.tracing.trace import ProgramCall
 from tightfit.variants.library import Library
 
 
@@ -53,9 +53,9 @@ class Fitted:
             Recorder.prepare(device)
         self.memory.limit(device).notice_shortages()
 
-    def learn(self, plan: StepPlan, first_pass: bool, first_resident_bytes: int) -> None:
+    def learn(self, plan: StepPlan, first_pass: bool, first_resident_bytes: int, arguments: Shapes) -> None:
         """A backward is about to follow this plan."""
-        self.history.remember(plan, first_resident_bytes)
+        self.history.remember(plan, first_resident_bytes, arguments)
         self.history.steps += first_pass
         if self.options.cuda_graphs and first_pass:
             self._settle(plan)
@@ -64,7 +64,7 @@ class Fitted:
 
     def _settle(self, plan: StepPlan) -> None:
         snapshot, programs = plan.snapshot, list(dict.fromkeys(plan.trace.programs))
-        stretches = (entry for entry in plan.trace.entries if isinstance(entry, EagerStretch))
+        stretches = (entry for entry in plan.trace.entries if not isinstance(entry, ProgramCall))
         outside = max(backward_bytes(snapshot, plan.trace), default=0) + sum(map(copied_bytes, programs))
         outside += max((max(each.forward_bytes, each.backward_bytes) for each in stretches), default=0)
         spare = min(snapshot.free_bytes - outside, snapshot.budget - plan.optimizer_peak_bytes)

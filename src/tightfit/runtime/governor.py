@@ -6,7 +6,7 @@ way backward begins by planning for the step as it really went, and replays what
 """
 
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 
 import torch
@@ -20,7 +20,7 @@ from tightfit.runtime import explain
 from tightfit.runtime.meter import Meter
 from tightfit.runtime.policy import Policy, StepPlan, alone, at_best
 from tightfit.runtime.scope import Scope
-from tightfit.runtime.solver import Terms, part_of
+from tightfit.runtime.solver import Terms
 from tightfit.tracing.trace import ProgramCall, Trace
 from tightfit.zero.reducer import end_step
 
@@ -33,6 +33,7 @@ class Governor:
         options, last = scope.fitted.options, scope.fitted.history.plan
         self._spilling = options.budget.least or (last is not None and last.needs_spilling)
         self._unspilled_bytes = 0  # what was left after the last spill
+        self._has_expected = scope.trial
 
     def _limit(self) -> DeviceLimit:
         return self._fitted.memory.limit(self._scope.ledger.device)
@@ -53,43 +54,72 @@ class Governor:
     # Decisions, in the order of a step
 
     def spill_before(self, program: SizedProgram) -> None:
-        own_bytes = self._scope.account.nbytes
+        own_bytes = self._scope.account.base_bytes
         if self._scope.tier is not None and own_bytes:
             self._unspilled_bytes = 0
             self._keep_spilling(own_bytes + program.least_forward_bytes > self._meter.snapshot.free_bytes)
 
+    def before_operator(self, place: Hashable, is_view: bool) -> Hashable:
+        """Returns the anchor of an uncaptured operator. At the first, plan for the step that will follow."""
+        scope = self._scope
+        if not (self._has_expected or scope.tracer.has_programs):
+            self._has_expected = True
+            self._expect(self._fitted.history.guess_from(scope.shapes), None)
+        anchor = scope.tracer.anchor(place)
+        if scope.course is not None:
+            scope.course.operator(None if is_view else anchor)
+        return None if is_view else anchor
+
     def expect(self, first: SizedProgram) -> None:
-        """At the first program: plan for the step that will probably follow."""
-        scope, residents = self._scope, self._meter.snapshot.residents
-        self._limit().notice_state(residents.optimizer_state - residents.foreseen)
-        guess = self._fitted.history.guess(first)
+        """At the first program: plan for the step that will probably follow, unless that has been done."""
+        plan = self._scope.plan
+        if plan is None or plan.trace.programs[:1] != [first]:
+            self._scope.expect(None)
+            self._expect(self._fitted.history.guess(first), first)
+
+    def _expect(self, guess: Trace | None, first: SizedProgram | None) -> None:
+        scope = self._scope
+        if guess is not None or first is not None:
+            residents = self._meter.snapshot.residents
+            self._limit().notice_state(residents.optimizer_state - residents.foreseen)
         while guess is not None and scope.plan is None:
             if (plan := self._policy().expect(self._meter.snapshot, guess)) is None:
                 if not self._free_memory():
-                    scope.may_keep = False
+                    scope.holding.keeps = False
                     return
             # A plan that is slowed by the pool of another step's recording is made again without it.
-            elif plan.least or plan.schedule == plan.planner.fastest or not self._evict_a_recording(first):
-                scope.plan = self._reserved(plan)
+            elif (
+                plan.least
+                or plan.schedule == plan.planner.fastest
+                or not (first and self._evict_a_recording(first))
+            ):
+                scope.expect(self._reserved(plan))
 
     def admit(self, program: SizedProgram) -> tuple[list[Group], bool]:
         """The groups for the program that was traced last, and whether its calls may keep anything."""
         scope, tracer = self._scope, self._scope.tracer
-        first, call = tracer.calls - program.length, tracer.entries[-1]
-        if scope.plan is not None and scope.plan.admits(self._meter.snapshot, tracer.entries):
-            return part_of(scope.plan.schedule, first, program), True
+        if scope.course is not None and scope.course.plan.admits(self._meter.snapshot, tracer.entries):
+            return scope.course.program(program), True
+        call = tracer.entries[-1]
         assert isinstance(call, ProgramCall)
-        scope.plan, trace = None, alone(call, first, list(tracer.leaves.values()))
+        scope.expect(None)
+        trace = alone(call, scope.tape.position, list(tracer.leaves.values()))
         nbytes, snapshot = self._check_alone(call, trace), self._meter.snapshot
         policy = self._policy(replacing=False)
         if policy.terms.manual and scope.may_recover and not scope.trial:
             return list(policy.planner(snapshot, trace).fastest), True
-        fits = policy.may_keep_all(snapshot, scope.held_bytes + nbytes, self._fitted.history.plan)
-        scope.may_keep &= fits and not scope.trial
-        if scope.may_keep:
+        if self._may_keep_all(nbytes):
             return program.keeping_all(), True
         scope.evict()
         return program.keeping_nothing(), False
+
+    def _may_keep_all(self, more_bytes: int) -> bool:
+        scope, policy = self._scope, self._policy(replacing=False)
+        nbytes = scope.held_bytes + scope.account.cached_bytes + more_bytes
+        return scope.holding.keeps and (
+            policy.terms.manual
+            or policy.may_keep_all(self._meter.snapshot, nbytes, self._fitted.history.plan)
+        )
 
     def _check_alone(self, call: ProgramCall, trace: Trace) -> int:
         """Refuse a program that could not run even as the whole step. Returns its unconstrained peak."""
@@ -118,16 +148,20 @@ class Governor:
             snapshot = meter.measure()
         # Some operations' sizes are known only when they have run, so keep room for a few like the largest.
         wanted = coming_bytes if scope.plan else max(coming_bytes, 2 * scope.tracer.largest_step_bytes)
-        if scope.plan is None and wanted > meter.free_bytes():
+        if (
+            scope.plan is None
+            and scope.holding.keeps
+            and (wanted > meter.free_bytes() or not self._may_keep_all(0))
+        ) or (scope.plan is not None and meter.free_bytes() < 0 and not self._free_memory()):
             scope.evict()
-        self._keep_spilling(scope.account.nbytes + wanted > snapshot.free_bytes)
+        self._keep_spilling(scope.account.base_bytes + wanted > snapshot.free_bytes)
         while coming_bytes > meter.free_bytes():
-            held = scope.held_bytes
+            held = scope.held_bytes + scope.account.nbytes
             if not self._free_memory():
                 scope.evict()
-                own_bytes = scope.account.nbytes + coming_bytes + held
+                own_bytes = held + coming_bytes
                 # If evicting freed nothing, no remedy is left.
-                if scope.held_bytes == held and own_bytes > meter.measure().free_bytes:
+                if scope.held_bytes + scope.account.nbytes >= held and own_bytes > meter.measure().free_bytes:
                     raise explain.overdrawn(snapshot, own_bytes, self._remedies())
             snapshot = meter.measure()
 
@@ -135,7 +169,7 @@ class Governor:
         """Refuse now what could not fit even if the caller kept nothing."""
         scope = self._scope
         while scope.plan is None or scope.trial:
-            trace = scope.tracer.trace(scope.runs(), caller_holds=False)
+            trace = scope.trace(caller_holds=False)
             snapshot = at_best(self._meter.measure())
             if self._policy().could_fit(snapshot, trace):
                 return
@@ -200,9 +234,10 @@ class Governor:
     def _free_memory(self) -> bool:
         """Evict the oldest rival, since its backward is likely the furthest off. Or else a recording."""
         for rival in self._scope.rivals():
-            if held := rival.held_bytes + rival.offloaded_bytes:
+            if rival.held_bytes or rival.offloaded_bytes or rival.account.cached_bytes:
+                held = rival.held_bytes + rival.offloaded_bytes + rival.account.nbytes
                 rival.evict()
-                if rival.held_bytes + rival.offloaded_bytes < held:
+                if rival.held_bytes + rival.offloaded_bytes + rival.account.nbytes < held:
                     self._meter.measure()
                     return True
         return self._evict_a_recording(None) or self._take_all_the_device_has()
@@ -233,9 +268,9 @@ class Governor:
     def _keep_spilling(self, short_of_room: bool) -> None:
         """After the first shortage, spill whenever the saved tensors have grown by an eighth."""
         account = self._scope.account
-        if short_of_room or (self._spilling and 8 * account.nbytes > 9 * self._unspilled_bytes):
+        if short_of_room or (self._spilling and 8 * account.base_bytes > 9 * self._unspilled_bytes):
             self._spilling |= self._spill()
-            self._unspilled_bytes = account.nbytes
+            self._unspilled_bytes = account.base_bytes
 
     def _reserved(self, plan: StepPlan) -> StepPlan:
         if self._scope.tier is not None:

@@ -145,7 +145,11 @@ def _run_recorded(step: Step, program: SizedProgram, inputs: list[Tensor]) -> di
         return None
     scope.ledger.recordings.add(cache)
     replay = GraphReplay(scope, step.callbacks, cache, partial(_rerun, fitted, program))
-    outputs = replay.forward(recording, inputs)
+    scope.tape.sweep()
+    with scope.tape.around_program(program, inputs):
+        outputs = replay.forward(recording, inputs)
+    for tensor in (tensor for tensor in outputs.values() if scope.tape.live(tensor) is None):
+        scope.tape.add(tensor, None)
     scope.tracer.replayed(program.name, inputs, list(outputs.values()), recording.ns)
     if is_new:
         meter.measure()

@@ -55,7 +55,10 @@ class MaskProber:
         tensors = _torch.tensor_leaves(sources := [given[op] for op in self._sources])
         if not sources or not all(map(_is_watched, tensors)):
             return self._read(step, given, sizes)
-        facts = [(_torch.address(s), _torch.version(s)) if isinstance(s, Tensor) else s for s in sources]
+        facts = [
+            (_torch.storage_id(s), s.storage_offset(), _torch.version(s)) if isinstance(s, Tensor) else s
+            for s in sources
+        ]
         reading, facts = step.scope.mask_readings.get(self), [*facts, *sizes.values()]
         if reading is None or not reading.holds_for(facts, tensors):
             reading = MaskReading(self._read(step, given, sizes), facts, tensors)

@@ -69,6 +69,7 @@ class Meter:
         residents = census(device, weights.values(), inputs, named, elsewhere, reached)
         recordings = [recording for cache in ledger.recordings for recording in cache.kept.values()]
         rival_bytes, pool_bytes = sum(r.held_bytes for r in rivals), sum(r.nbytes for r in recordings)
+        cached_bytes = sum(rival.account.cached_bytes for rival in rivals)
         in_use = residents.total - residents.foreseen + wrapping.reserved_bytes
         in_use += rival_bytes + pool_bytes + ledger.nbytes
         allocated, unseen = self.allocated_bytes(), 0
@@ -88,8 +89,8 @@ class Meter:
         return MemorySnapshot(
             budget,
             replace(residents, other=other, accumulating=residents.accumulating | wrapping.leaving),
-            ledger.nbytes - scope.account.nbytes,
-            rival_bytes,
+            ledger.nbytes - scope.account.nbytes - cached_bytes,
+            rival_bytes + cached_bytes,
             pool_bytes,
             limit.margin_bytes(residents.weights, unseen),
             memory.offload_bytes(staged, scope.tier) if scope.tier and scope.tier.in_host_memory else None,

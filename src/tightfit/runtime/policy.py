@@ -12,7 +12,7 @@ from tightfit.planner.chain import Schedule
 from tightfit.planner.choose import Planner
 from tightfit.planner.simulate import Outcome
 from tightfit.runtime.solver import Solver, Terms, placed
-from tightfit.tracing.trace import Entry, ProgramCall, Trace
+from tightfit.tracing.trace import EagerStretch, ProgramCall, Trace
 
 # With no step to go by, a forward keeps everything only while that takes less than this share of the room.
 _BLIND_SHARE = 0.25
@@ -52,7 +52,7 @@ class StepPlan:
 
     @property
     def needs_spilling(self) -> bool:
-        spilled = sum(self.trace.spilled.values())
+        spilled = sum(nbytes for _, nbytes in self.trace.spilled)
         return spilled > 0 and self.planner.floor_bytes + spilled > self.snapshot.free_bytes
 
     @property
@@ -61,11 +61,11 @@ class StepPlan:
         plain = not any(group.span or group.offload.value for group in self.schedule)
         return plain and not self.least and 2 * self.outcome.peak_bytes <= self.snapshot.free_bytes
 
-    def admits(self, snapshot: MemorySnapshot, entries: Sequence[Entry]) -> bool:
+    def admits(self, snapshot: MemorySnapshot, entries: Sequence[object]) -> bool:
         """Whether a forward that has come this far, to a program, may go on following this plan."""
         expected = self.trace.entries[: len(entries)]
         now, then = entries[-1], expected[-1]
-        if list(map(type, entries)) != list(map(type, expected)):
+        if [isinstance(e, ProgramCall) for e in entries] != [isinstance(e, ProgramCall) for e in expected]:
             return False
         assert isinstance(now, ProgramCall) and isinstance(then, ProgramCall)
         # What is held around the program now, beyond what the plan has allowed for.
@@ -142,4 +142,10 @@ def alone(call: ProgramCall, first: int, leaves: Sequence[Leaf]) -> Trace:
 
 
 def _outline(trace: Trace) -> list[object]:
-    return [*placed(trace.entries), sum(entry.length for entry in trace.entries)]
+    spans = [entry.follows for entry in trace.entries if isinstance(entry, (ProgramCall, EagerStretch))]
+    return [
+        *placed(trace.entries),
+        [entry.length for entry in trace.entries],
+        spans,
+        [at for at, _ in trace.spilled],
+    ]

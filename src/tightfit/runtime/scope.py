@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -20,10 +20,16 @@ from tightfit.executor.context import Callbacks, Context
 from tightfit.executor.forward import run_forward
 from tightfit.executor.run import ProgramRun
 from tightfit.memory.ledger import Account, Ledger
-from tightfit.memory.saved import SavedTensors
+from tightfit.planner.chain import Offload, part_of
+from tightfit.runtime.course import Course
 from tightfit.runtime.fitted import Fitted
 from tightfit.runtime.policy import StepPlan
-from tightfit.runtime.solver import part_of
+from tightfit.tape.holding import Holding
+from tightfit.tape.recorder import Recorder
+from tightfit.tape.runs import Runs
+from tightfit.tape.tape import Tape
+from tightfit.tape.unfolding import Unfolding
+from tightfit.tracing.summary import holders_of, summed_up
 from tightfit.tracing.trace import Trace, slots_of
 from tightfit.tracing.tracer import StepTracer
 
@@ -71,28 +77,42 @@ class Scope(Context):
         self.mask_readings: dict[Any, Any] = {}  # each has the `storages` that it was read from
         self.pass_id: int | None = None  # of the latest backward
         self.followed: StepPlan | None = None  # by that backward
-        self._runs: list[weakref.ref[ProgramRun]] = []
-        self._reached: int | None = None
+        self.shapes = tuple(tuple(each.shape) for each in arguments if _torch.has_plain_storage(each))
+        self._arguments = {_torch.storage_id(each) for each in arguments if _torch.has_plain_storage(each)}
+        self._runs = Runs()
+        self._unfolding: Unfolding | None = None  # of the latest backward
         self._open(fitted.memory.device)
 
     def _open(self, device: torch.device) -> None:
         self.fitted.prepare(device)
         self.under_autocast = torch.is_autocast_enabled(device.type)
         self.ledger, self.tier = ledger_of(device, self.thread), self.fitted.memory.tier(device)
-        self.account = Account(self.ledger)
-        self.saved = SavedTensors(self.account, self.tier)
-        self.tracer = StepTracer(self.account, self.saved)
-        self.gathered = self.fitted.memory.wrapping().gathered  # FSDP2 refills these with the same weights
-        self.plan: StepPlan | None = None  # that its runs hold their tensors by
-        self.may_keep = True  # what it computes without a plan
+        self.account, wrapping = Account(self.ledger), self.fitted.memory.wrapping()
+        self.gathered = wrapping.gathered  # FSDP2 refills these with the same weights
+        # FSDP2 has a block's weights only during that block's own backward.
+        replays = not (wrapping.weights or _torch.takes_derivatives_itself())
+        self.holding = Holding(self.account, self.tier)
+        self.tape = Tape(self.account, self.holding, replays)
+        self.tracer = StepTracer(self.account, self.tape)
+        self.plan: StepPlan | None = None  # that it holds its tensors by
+        self.course: Course | None = None  # while forward follows that
+        # Whether it keeps what it computes without a plan.
+        self.holding.keeps = not (self.trial or self.fitted.options.budget.least)
         self.ledger.open(self)
+
+    @property
+    def recorder(self) -> Recorder:
+        return Recorder(self.tape, self, self.tracer.notes.setdefault)
 
     def moves_to(self, device: torch.device) -> bool:
         """A function's weights, and so its device, may come to light only with its first program."""
         moves = not is_host(device) and is_host(self.ledger.device) and not self._runs
         if moves:
             self.fitted.memory.device = device
+            reach = self.tape.reach
+            self.tape.close()
             self._open(device)
+            self.tape.reach = reach
         return moves
 
     @property
@@ -104,7 +124,7 @@ class Scope(Context):
         return [scope for scope in self.ledger.scopes() if scope is not self]
 
     def runs(self) -> list[ProgramRun]:
-        return [run for ref in self._runs if (run := ref()) is not None]
+        return list(self._runs)
 
     @property
     def held_bytes(self) -> int:
@@ -112,18 +132,29 @@ class Scope(Context):
 
     @property
     def offloaded_bytes(self) -> int:
-        return sum(run.offloaded_bytes for run in self.runs())
+        return self.holding.sent_bytes + sum(run.offloaded_bytes for run in self.runs())
 
-    def trace(self, in_backward: bool = False) -> Trace:
+    def trace(self, in_backward: bool = False, caller_holds: bool = True) -> Trace:
         runs = self.runs()
-        trace = self.tracer.trace(runs, retained=in_backward and _torch.backward_keeps_graph())
-        fixed = (pair for run in runs if in_backward for pair in run.fixed_options())
+        trace = summed_up(self.tracer, runs, caller_holds, in_backward and _torch.backward_keeps_graph())
+        fixed = (
+            (trace.call_at(r.first) + i, option)
+            for r in runs
+            if in_backward
+            for i, option in r.fixed_options()
+        )
         return replace(trace, fixed=tuple(fixed))
 
     # What its programs and eager operations tell it
 
     def adopt(self, tensor: Tensor, born: int) -> None:
-        self.account.adopt(tensor, born)
+        self.account.adopt(tensor.untyped_storage(), born, is_copy=True)
+
+    def is_argument(self, tensor: Tensor) -> bool:
+        return _torch.storage_id(tensor) in self._arguments
+
+    def source_of(self, tensor: Tensor, last_use: int) -> Callable[[], Tensor] | None:
+        return self.tape.source_of(tensor, last_use)  # type: ignore[return-value]
 
     def alias(self, tensor: Tensor) -> Tensor:
         ours = tensor.detach()
@@ -169,16 +200,22 @@ class Scope(Context):
 
     # What it is told to do
 
+    def expect(self, plan: StepPlan | None) -> None:
+        """From here on, forward follows that plan, or none."""
+        self.plan, self.course = plan, None if plan is None else Course(plan, self.tracer)
+        if plan is None:
+            self.holding.follow((), None)
+
     def run(self, run: ProgramRun, inputs: list[Tensor], keep: bool) -> dict[int, Tensor]:
-        self._runs.append(weakref.ref(run))
-        outputs, program = run_forward(run, inputs, keep), run.program
-        for slot, tensor in outputs.items():
-            self.adopt(tensor, run.first + program.producer[program.owners[slot]])
-        self.saved.follow(outputs.values())
+        self._runs.add(run)
+        with self.tape.around_program(run.program, inputs):
+            outputs = run_forward(run, inputs, keep)
+        self.tape.ran(run, outputs)
         return outputs
 
     def seal(self, results: Sequence[Tensor], callbacks: Callbacks) -> None:
         """Forward has ended: fingerprint what it read, and make sure that its backward is noticed."""
+        self.tape.close()
         if not self.trial:
             cells = list(self._callers_own())
             with _torch.without_dispatch_modes(), _torch.without_autocast():
@@ -197,7 +234,7 @@ class Scope(Context):
 
     def _callers_own(self) -> Iterator[Cell]:
         """The cells that show weights, buffers and inputs."""
-        for cell in (alive(root) for run in self.runs() for root in run.roots):
+        for cell in (*(alive(root) for run in self.runs() for root in run.roots), *self.tape.roots()):
             if cell is not None and cell.tensor is not None and not cell.copied and cell.tensor.numel():
                 key = _torch.storage_id(cell.tensor)
                 has_data = cell.tensor.untyped_storage().nbytes() and not cell.tensor.is_meta
@@ -206,38 +243,51 @@ class Scope(Context):
 
     def follow(self, plan: StepPlan) -> None:
         """In the backward pass that is beginning."""
+        trace, schedule = plan.trace, plan.schedule
+        is_same = self.plan is not None and self.plan.schedule == schedule and not self.passes
+        moves = self.holding.sent_bytes or any(group.offload is not Offload.NONE for group in schedule)
+        self._unfolding = Unfolding(
+            self.holding, self._runs, schedule, trace.starts, bool(moves) and not is_same
+        )
         for run in self.runs():
-            held = slots_of(plan.trace.pinned, run.first), slots_of(plan.trace.given_up, run.first)
-            run.follow(part_of(plan.schedule, run.first, run.program), *held)
+            first = trace.call_at(run.first)
+            run.follow(part_of(schedule, first, run.program.length), slots_of(trace.pinned, first))
         # The graph that `create_graph` builds holds every input anyway.
         has_room = torch.is_grad_enabled() or plan.may_keep_caches
         self.keeps_caches = _torch.backward_keeps_graph() and has_room
-        self.followed, self.plan = plan, None if plan.trace.fixed else plan
-        self.pass_id, self._reached, self.passes = _torch.backward_pass_id(), None, self.passes + 1
+        self.followed, self.plan, self.course = plan, None if trace.fixed else plan, None
+        self.pass_id, self.passes = _torch.backward_pass_id(), self.passes + 1
 
-    def reach(self, stop: int | None) -> None:
-        """Backward has come to the program whose calls end there."""
-        if stop is not None and stop != self._reached:
-            self._reached = stop
-            for later in (run for run in self.runs() if run.stop > stop and not self.keeps_caches):
-                later.drop()
-            self.saved.fetch_for(stop)
+    def reach(self, position: int | None) -> None:
+        """Backward has come to there. None stands for what forward returned."""
+        assert self._unfolding is not None and self.followed is not None
+        if position is not None or self.followed.trace.reaches_over:
+            last = self.tape.position - 1
+            self._unfolding.reach(
+                last if position is None else position, self, self.followed.trace.reaches_over
+            )
 
     def evict(self) -> None:
         """Drop all that can be computed again."""
-        pinned = self.trace().pinned
-        for run in self.runs():
-            run.pinned = slots_of(pinned, run.first)
+        runs = self.runs()
+        kept = holders_of(self.tracer, runs).caller if runs else ()
+        self.expect(None)
+        self.holding.keeps = False
+        self.holding.drop()
+        for run in runs:
+            run.pinned = {owner for owner, key in run.released.items() if key in kept}
             run.drop()
-        self.plan, self.may_keep = None, False
+        self.holding.fetch(-1)
 
     def spill(self, most_bytes: int | None) -> bool:
         """Offload what no plan can. Returns whether that made room."""
-        return self.saved.spill(((t, run.stop) for run in self.runs() for t in run.held()), most_bytes)
+        return self.holding.spill(most_bytes, with_shared=not self.tape.replays)
 
     def abandon(self) -> None:
         """Forward has raised. Its traceback may keep us alive for long, so give back what we can."""
         self.passes += 1
+        self.tape.close()
+        self.holding.drop()
         for run in self.runs():
             run.pinned = ()
             with contextlib.suppress(torch.OutOfMemoryError):  # in bringing back what is offloaded

@@ -1,8 +1,6 @@
 """Turns a trace into the planner's chain, and remembers the planner's answers."""
 
-import bisect
 import itertools
-import operator
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -11,12 +9,11 @@ from tightfit._recent import Recent
 from tightfit.device.progress import say
 from tightfit.executor.program import SizedProgram
 from tightfit.memory.snapshot import MemorySnapshot
-from tightfit.planner.chain import Call, Chain, Group, Option, Schedule
+from tightfit.planner.chain import Call, Chain, Group, Option, Schedule, part_of
 from tightfit.planner.choose import Planner
-from tightfit.tracing.trace import Entry, ProgramCall, Trace, slots_of
+from tightfit.tracing.trace import CALLERS_LOSS, Entry, ProgramCall, TapedStretch, Trace, slots_of
 
 _PLANNERS = 64
-_START = operator.attrgetter("start")
 
 
 class Terms(NamedTuple):
@@ -36,9 +33,18 @@ class Solver:
 
     def planner(self, snapshot: MemorySnapshot, trace: Trace, terms: Terms) -> Planner:
         forward, backward = snapshot.forward_bytes, backward_bytes(snapshot, trace)
-        key = (trace.entries, trace.pinned, trace.given_up, trace.fixed, backward, forward, terms)
+        key = (
+            trace.entries,
+            trace.pinned,
+            trace.fixed,
+            trace.spilled,
+            trace.reaches_over,
+            backward,
+            forward,
+            terms,
+        )
         if (planner := self._planners.get(key)) is None:
-            chain = Chain(_calls(trace, forward, backward), *terms[1:])
+            chain = Chain(_calls(trace, forward, backward), *terms[1:], nests=True)
             only = _as_marked(trace, terms.link_bytes_per_ns is not None) if terms.manual else None
             planner = self._planners.put(key, Planner(chain, only))
             self.plans += 1
@@ -50,7 +56,7 @@ class Solver:
         waiting = {
             variant: program.sites[index].name
             for first, program in placed(trace.entries)
-            for index, variant in program.unready(part_of(schedule, first, program))
+            for index, variant in program.unready(part_of(schedule, first, program.length))
             if first + index not in fixed
         }
         for number, (variant, name) in enumerate(waiting.items(), 1):
@@ -81,24 +87,35 @@ def placed(entries: Iterable[Entry]) -> Iterator[tuple[int, SizedProgram]]:
         first += entry.length
 
 
-def part_of(schedule: Schedule, first: int, program: SizedProgram) -> list[Group]:
-    """One program's groups, numbered as in that program."""
-    start, stop = (bisect.bisect_left(schedule, at, key=_START) for at in (first, first + program.length))
-    return [Group(g.start - first, g.options, g.span, g.offload) for g in schedule[start:stop]]
-
-
 def _calls(trace: Trace, forward_bytes: int, bases: tuple[int, ...]) -> tuple[Call, ...]:
     calls: list[Call] = []
     for entry in trace.entries:
-        backward = list(bases[len(calls) : len(calls) + entry.length])
+        first, backward = len(calls), list(bases[len(calls) : len(calls) + entry.length])
         if isinstance(entry, ProgramCall):
-            held = slots_of(trace.pinned, len(calls)), slots_of(trace.given_up, len(calls))
-            calls += entry.program.calls(len(calls), *held, forward_bytes + entry.base_bytes, backward)
+            held = slots_of(trace.pinned, first), dict(entry.handed), forward_bytes + entry.base_bytes
+            calls += entry.program.calls(first, *held, backward)
+            calls[first] = replace(calls[first], follows=entry.follows)
+        elif isinstance(entry, TapedStretch):
+            for call, base in zip(entry.calls, backward, strict=True):
+                calls.append(
+                    replace(call, forward_base=forward_bytes + call.forward_base, backward_base=base)
+                )
         else:
-            option = Option(entry.action, entry.ns, 0, 0, entry.forward_bytes, entry.backward_bytes)
-            calls.append(Call(entry.name, (option,), (), forward_bytes, backward[0], False, False))
+            option = Option(entry.action, entry.ns, 0, 0, 0, entry.backward_bytes)
+            bytes_held = forward_bytes + entry.forward_bytes, backward[0]
+            calls.append(Call(entry.name, (option,), (), *bytes_held, entry.follows, entry.follows))
     for index, choice in trace.fixed:
         calls[index] = replace(calls[index], options=(calls[index].options[choice],))
+    if trace.reaches_over:
+        # Forward may have to run again when backward arrives, on top of what that holds.
+        again = next(call.backward_base for call in reversed(calls) if call.name != CALLERS_LOSS)
+        calls = [replace(call, forward_base=again) if call.forward_base < again else call for call in calls]
+    for index, nbytes in trace.spilled:
+        # Backward fetches it when it comes to that call, so no span may begin to replay earlier.
+        calls[index] = replace(
+            calls[index], forward_base=calls[index].forward_base + nbytes * trace.reaches_over
+        )
+        calls[index + 1 : index + 2] = [replace(call, follows=False) for call in calls[index + 1 : index + 2]]
     return tuple(calls)
 
 
@@ -106,7 +123,8 @@ def _as_marked(trace: Trace, offload: bool) -> Schedule:
     schedule, fixed = list[Group](), dict(trace.fixed)
     for entry in trace.entries:
         first = schedule[-1].stop if schedule else 0
-        for group in entry.program.as_marked(offload) if isinstance(entry, ProgramCall) else [Group(0, (0,))]:
+        kept = [Group(index, (0,)) for index in range(entry.length)]
+        for group in entry.program.as_marked(offload) if isinstance(entry, ProgramCall) else kept:
             options = tuple(0 if i in fixed else o for i, o in enumerate(group.options, first + group.start))
             schedule.append(replace(group, start=first + group.start, options=options))
     return tuple(schedule)

@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 import gc
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -21,7 +22,6 @@ from tightfit.runtime.governor import Governor
 from tightfit.runtime.meter import Meter
 from tightfit.runtime.scope import Scope, Undo
 from tightfit.runtime.uncaptured import UncapturedCode
-from tightfit.tracing.trace import ProgramCall
 
 
 class Step(NamedTuple):
@@ -49,9 +49,10 @@ def run_step(
     governor = Governor(scope, meter)  # decides, by the policy
 
     def run_program(program: SizedProgram, inputs: list[Tensor]) -> dict[int, Tensor]:
-        is_first = not any(isinstance(entry, ProgramCall) for entry in scope.tracer.entries)
+        is_first = not scope.tracer.has_programs
         if scope.moves_to(program.device):
             meter.latest = None
+        scope.tape.sweep()
         has_new_inputs = scope.note_read(inputs)
         governor.spill_before(program)
         scope.tracer.program(program, inputs)
@@ -60,29 +61,30 @@ def run_step(
         if is_first and not scope.trial:
             governor.expect(program)  # Plan, for a step like the last one.
         groups, keep = governor.admit(program)
-        run = ProgramRun(scope, callbacks, program, groups, scope.tracer.calls - program.length)
+        run = ProgramRun(scope, callbacks, program, groups, scope.tape.position)
         return scope.run(run, inputs, keep)  # Run.
 
-    def backward_reaches(stop: int | None) -> None:
-        """`stop` names a program by the index after its last call. It is None for uncaptured code."""
+    def backward_reaches(position: int | None) -> None:
+        """That of a segment call or an operator in the step, or None for the result."""
         with turn_of(scope.thread):
             if scope.pass_id != _torch.backward_pass_id():
                 _refuse_late_autocast(scope)
                 meter.measure()  # Measure again.
                 plan = governor.plan_backward()  # Plan, for the step as it really went.
                 scope.follow(plan)  # Run: each node replays what the plan has dropped.
-                fitted.learn(plan, scope.passes == 1, meter.first_resident_bytes)  # Learn.
-            scope.reach(stop)
+                fitted.learn(plan, scope.passes == 1, meter.first_resident_bytes, scope.shapes)  # Learn.
+            scope.reach(position)
 
     callbacks = Callbacks(backward_reaches, governor.recover, governor.end_with)
     step = Step(scope, meter, governor, callbacks, run_program)
     try:
         with _in_forward(step):
             result = forward(step)
+        scope.tape.sweep()
         returned = list(filter(_torch.has_plain_storage, tensors_in(result)))
         scope.tracer.returned(returned, has_its_loss(result))
-        governor.check_forward()
         scope.seal(returned, callbacks)
+        governor.check_forward()
     except BaseException as error:
         scope.abandon()
         if isinstance(error, torch.OutOfMemoryError):
@@ -95,8 +97,14 @@ def run_step(
 def _in_forward(step: Step) -> Iterator[None]:
     fitted = step.scope.fitted
     token, built = current.set(step), fitted.built()
+    uncaptured = UncapturedCode(step.scope, step.governor)
+    step.scope.tape.reach = partial(_reach_saved, step)
     try:
-        with _torch.keeping_saving_hooks_allowed(), UncapturedCode(step.scope, step.governor):
+        with (
+            _torch.keeping_saving_hooks_allowed(),
+            uncaptured,
+            _torch.around_functions(uncaptured.around_function),
+        ):
             yield
     finally:
         current.reset(token)
@@ -107,6 +115,16 @@ def _in_forward(step: Step) -> Iterator[None]:
             gc.collect()
     if fitted.options.cuda_graphs:
         Recorder.check(fitted.memory.device)  # only now is a function's device known
+
+
+def _reach_saved(step: Step, position: int) -> None:
+    """Autograd asks for a saved tensor. Outside a backward, or inside this forward, it is simply made."""
+    if _torch.backward_pass_id() >= 0 and step.scope.tape.reach is None:
+        try:
+            with _torch.without_dispatch_modes():
+                step.callbacks.backward_reaches(position)
+        except torch.OutOfMemoryError as error:
+            raise step.callbacks.refusal(error)  # noqa: B904
 
 
 def _refuse_late_autocast(scope: Scope) -> None:

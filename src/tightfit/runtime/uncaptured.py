@@ -1,16 +1,20 @@
-"""Watches the code that runs eagerly inside a fitted forward, so that its memory is counted."""
+"""Watches the code that runs eagerly inside a fitted forward, so that it is counted and taped."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from tightfit import _torch
+from tightfit.capture import repeats
 from tightfit.device.backends import is_host, main_device
 from tightfit.executor.node import in_backward
 from tightfit.runtime.governor import Governor
 from tightfit.runtime.scope import Scope
 from tightfit.tracing import forecast
+from tightfit.tracing.regions import users_place
 
 _LARGE_BYTES = 1 << 20  # from here, room is made before an operator runs
 
@@ -23,45 +27,86 @@ class UncapturedCode(_torch.TorchDispatchMode):
     def __init__(self, scope: Scope, governor: Governor) -> None:
         super().__init__()
         self._scope, self._governor = scope, governor
+        self._leaves_to_subclass = False
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True  # or Dynamo would capture nothing
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self._leaves_to_subclass:
+            self._leaves_to_subclass = False
+            return NotImplemented
         scope, kwargs = self._scope, kwargs or {}
         read = _torch.tensor_leaves((args, kwargs))
         # A forward may take a gradient itself. Making room in the middle of a segment's would break it.
         if torch.compiler.is_compiling() or in_backward.get() or self._is_tracing(func, read):
             return func(*args, **kwargs)
-        bases = [tensor for tensor in read if _torch.base_of(tensor) is tensor]
         for tensor in read:
             _torch.keep_none_from_hooks(tensor)
+        if isinstance(func, _torch.OpOverload) and any(map(_torch.dispatches_itself, read)):
+            return self._through_subclass(func, args, kwargs, read)
+        is_view = repeats.kind_of(func).is_view
+        if not is_view:  # autograd takes views while a node is half made
+            scope.tape.sweep()
+        anchor = self._governor.before_operator((users_place(), func), is_view)
+        bases = [tensor for tensor in read if _torch.base_of(tensor) is tensor]
         sparse = forecast.sparse_scratch_bytes(func, read)
         nbytes = forecast.result_bytes(func, args, kwargs) + sparse if scope.fitted.fake_mode is None else 0
         if nbytes >= _LARGE_BYTES:
             device = kwargs.get("device") or main_device(tensor.device for tensor in read)
             if is_host(device) == is_host(scope.ledger.device):
                 self._governor.make_room(scope.note_read(bases), nbytes)
-        result = self._run(func, args, kwargs)
+        run = partial(self._run, func, args, kwargs)
+        result = func(*args, **kwargs) if is_view else scope.recorder.operator(func, args, kwargs, read, run)
         made, new, before = _torch.tensor_leaves(result), scope.note_read(bases), scope.account.nbytes
-        scratch = forecast.scratch(func, args, read, made, sparse)
-        scope.tracer.eager_operation(_with_storage(read), _with_storage(made), scratch)
+        cost = forecast.cost(func, args, read, made, sparse, scope.fitted.history.library.rates)
+        scope.tape.nodes.expect(made, None if is_view else scope.tape.position)
+        scope.tracer.eager_operation(_with_storage(read), _with_storage(made), cost, anchor)
         if any(tensor.requires_grad for tensor in read):
             scope.fitted.regions.note_this_line()
         if new or scope.account.nbytes > before:
             self._governor.make_room(new)
         return result
 
+    def _through_subclass(self, func: Any, args: Any, kwargs: Any, read: list[Tensor]) -> Any:
+        """The subclass turns it into operators on plain tensors, which come back here."""
+        scope, start = self._scope, self._scope.tape.position
+        scope.note_read([tensor for tensor in read if _torch.base_of(tensor) is tensor])
+        self._leaves_to_subclass = True
+        try:
+            with self:
+                result = func(*args, **kwargs)
+        finally:
+            self._leaves_to_subclass = False
+        made = _torch.tensor_leaves(result)
+        scope.tape.nodes.expect(made, None if func.is_view else scope.tape.position)
+        if not func.is_view:
+            scope.tracer.function(_with_storage(read), _torch.dense_parts(made), start)
+        return result
+
+    def around_function(self, function: Any, args: Any, kwargs: Any, apply: Callable[[], Any]) -> Any:
+        """An `autograd.Function`. Ours run without this mode."""
+        scope = self._scope
+        if scope.tape.in_function or torch.compiler.is_compiling() or not _torch.is_in_force(self):
+            return apply()
+        with _torch.without_dispatch_modes():
+            scope.tape.sweep()
+            read, start = _torch.tensor_leaves((args, kwargs)), scope.tape.position
+            anchor = self._governor.before_operator((users_place(), function), is_view=False)
+            scope.tracer.eager_operation((), (), forecast.Cost(), anchor)
+        result = scope.recorder.function(function, args, kwargs, apply)
+        scope.tape.nodes.expect(made := _torch.tensor_leaves(result), scope.tape.position)
+        scope.tracer.function(_with_storage(read), _with_storage(made), start)
+        return result
+
     def _run(self, func: Any, args: Any, kwargs: Any) -> Any:
-        if written := _torch.written_by(func, args, kwargs):
-            with self._scope.writing(written):
-                return func(*args, **kwargs)
         try:
             return func(*args, **kwargs)
         except torch.OutOfMemoryError:
-            is_torchs = isinstance(func, _torch.OpOverload) and func.namespace == "aten"
-            if not (is_torchs and self._scope.may_recover) or torch.Tag.nondeterministic_seeded in func.tags:
+            kind = repeats.kind_of(func)
+            changes = kind.why_once or kind.is_foreign or kind.draws or _torch.written_by(func, args, kwargs)
+            if changes or not self._scope.may_recover:
                 raise
         self._governor.recover()
         return func(*args, **kwargs)

@@ -1,14 +1,17 @@
 """What an uncaptured operator allocates: its results, known before it runs, and its kernels' scratch."""
 
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from tightfit import _torch
+from tightfit.device.backends import KINDS
+from tightfit.device.rates import Rates
 from tightfit.variants.scratch import backward_scratch_of, scratch_of
+from tightfit.variants.work import work_of_call
 
 # A kernel may sort or transpose a sparse operand, with the position of each element.
 _SPARSE_COPIES = 3
@@ -16,11 +19,12 @@ _INDEX_BYTES = 8
 _SMALL_BYTES = 1 << 16  # below this, estimating a kernel's scratch takes longer than running it
 
 
-class Scratch(NamedTuple):
-    """What an eager operation's kernels take for themselves."""
+class Cost(NamedTuple):
+    """What an eager operation's kernels take for themselves, and its time."""
 
     forward_bytes: int = 0
     backward_bytes: int = 0
+    ns: int = 0
 
 
 class _Shape(NamedTuple):
@@ -83,12 +87,23 @@ def sparse_scratch_bytes(operator: Any, read: Sequence[Tensor]) -> int:
     return _SPARSE_COPIES * sum(each.nbytes + _INDEX_BYTES * ndim * each.numel() for ndim, each in values)
 
 
-def scratch(operator: Any, args: Any, read: list[Tensor], made: list[Tensor], sparse_bytes: int) -> Scratch:
-    """Of an operator that has run."""
+def cost(
+    operator: Any,
+    args: Any,
+    read: list[Tensor],
+    made: list[Tensor],
+    sparse_bytes: int,
+    rates: Callable[[Any], Rates],
+) -> Cost:
+    """Of an operator that has run. `rates` gives those of a device."""
     tensors = (*read, *made)
     if not (made and isinstance(operator, _torch.OpOverload) and all(map(_torch.has_plain_storage, tensors))):
-        return Scratch(sparse_bytes, sparse_bytes)
-    if operator.is_view or sum(tensor.nbytes for tensor in tensors) < _SMALL_BYTES:
-        return Scratch()
+        return Cost(sparse_bytes, sparse_bytes)
+    if operator.is_view or made[0].device.type not in KINDS:
+        return Cost()
+    speed = rates(made[0].device)
+    if sum(tensor.nbytes for tensor in tensors) < _SMALL_BYTES:
+        return Cost(ns=round(speed.launch_ns))
     forward_bytes = scratch_of(operator, args, read, made, torch.Tag.pointwise in operator.tags)
-    return Scratch(forward_bytes, backward_scratch_of(operator, args, made[0], forward_bytes))
+    ns = round(work_of_call(operator, args, read, made, False).ns(speed, int, fused=False))
+    return Cost(forward_bytes, backward_scratch_of(operator, args, made[0], forward_bytes), ns)

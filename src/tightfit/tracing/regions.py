@@ -16,11 +16,15 @@ _NOT_THE_USERS = (
 )
 
 
-def users_line() -> str:
+def users_place() -> tuple[str, int]:
     frame: Any = sys._getframe()
     while frame.f_back is not None and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
         frame = frame.f_back
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+    return frame.f_code.co_filename, frame.f_lineno
+
+
+def users_line() -> str:
+    return "{}:{}".format(*users_place())
 
 
 class EagerRegions(dict[str, str]):

@@ -13,6 +13,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
 from tightfit import _torch
 from tightfit._torch import inductor
 from tightfit._torch.symbols import assumptions, hint, symbolic_sizes
+from tightfit.capture import repeats
 from tightfit.capture.ops import Expr, Spec, same_layout, with_strides
 from tightfit.capture.segment import Segment, sizes_by_symbol
 from tightfit.variants.draws import bernoulli_like
@@ -51,12 +52,17 @@ class Traits:
     eager_readers: tuple[frozenset[int], ...]
     random: bool
     draws_on_cpu: bool
-    replayable: bool
+    has_custom_operator: bool
+    why_once: str | None  # that it cannot be replayed
     twice_differentiable: bool
     # Compiled variants round differently, and here that could change a choice or the order of draws.
     needs_bitwise_replay: bool
     # Its backward has single-precision products, which eager would round if autocast were on then.
     autocast_matters: bool
+
+    @property
+    def replayable(self) -> bool:
+        return self.why_once is None
 
 
 @dataclass(frozen=True)
@@ -226,6 +232,8 @@ class _Tracer:
         operators = [n.target for n in nodes[: self.boundary] if isinstance(n.target, _torch.OpOverload)]
         if any(isinstance(node.target, _torch.HigherOrderOperator) for node in calls):
             raise Untraceable("it has control flow or a kernel that tracing cannot see into")
+        kinds = [repeats.kind_of(operator) for operator in operators]
+        is_foreign = any(kind.is_foreign and kind.why_once is None for kind in kinds)  # it may draw
         traits = Traits(
             self.reached,
             self.outputs,
@@ -233,10 +241,10 @@ class _Tracer:
             frozenset(updated) - self.bumped,
             frozenset(positions[s] for node in norms for s in written_by(node) if s in positions),
             *self.eager_reads(nodes, positions),
-            any(map(is_random, nodes[: self.boundary])),
-            any(is_random(node) and tensors(node)[0].is_cpu for node in nodes),
-            # Nothing says that a second run of someone else's operator gives the same result.
-            all(operator.namespace in _OWN_NAMESPACES for operator in operators),
+            is_foreign or any(map(is_random, nodes[: self.boundary])),
+            is_foreign or any(is_random(node) and tensors(node)[0].is_cpu for node in nodes),
+            any(operator.namespace not in _OWN_NAMESPACES for operator in operators),
+            next(filter(None, (kind.why_once for kind in kinds)), None),
             # Dynamo records a custom function's backward as it runs without a graph.
             not self.has_custom_function,
             decompositions is not None and _needs_bitwise_replay(nodes[: self.boundary]),

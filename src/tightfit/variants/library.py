@@ -60,6 +60,9 @@ class Library:
                 menu = self._menus[segment, sizes] = self._make_menu(segment, sizes, tiling)
         return menu
 
+    def rates(self, device: torch.device) -> Rates:
+        return self._rates(device, nominal=False)
+
     def _rates(self, device: torch.device, nominal: bool) -> Rates:
         return backend_of(device).nominal_rates if nominal else backend_of(device).rates
 

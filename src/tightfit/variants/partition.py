@@ -5,6 +5,7 @@ For a price of time in bytes, the best set is a minimum cut between forward and 
 prices walks the lower hull from "only the inputs" to "all that eager saves".
 
 A random draw is never repeated, nor a choice made from rounded numbers, nor someone else's operator.
+A dequantized weight is never saved.
 """
 
 from collections.abc import Callable
@@ -13,11 +14,22 @@ from dataclasses import dataclass
 import networkx
 from torch import fx
 
+from tightfit import _torch
 from tightfit._torch.symbols import evaluate
 from tightfit.capture.ops import Expr
+from tightfit.capture.repeats import is_quantized
 from tightfit.device.rates import Rates
 from tightfit.variants.joint import Joint
-from tightfit.variants.nodes import ancestors, is_part, is_random, is_view, makes_a_choice, storages
+from tightfit.variants.nodes import (
+    PRODUCTS,
+    ancestors,
+    is_part,
+    is_random,
+    is_view,
+    makes_a_choice,
+    storages,
+    tensors,
+)
 from tightfit.variants.work import work_of
 
 _MOST_SETS = 6
@@ -60,6 +72,29 @@ def _runs_once(node: fx.Node) -> bool:
     return foreign or is_random(node) or makes_a_choice(node)
 
 
+def _dequantizing(joint: Joint, makers: list[fx.Node]) -> set[fx.Node]:
+    """The steps from a quantized matrix, and nothing that trains, to an operand of a product."""
+    trained = {joint.inputs[position] for position in joint.traits.differentiable_inputs}
+    found: set[fx.Node] = set()
+    for product in (node for node in joint.forward if _is_product(node)):
+        for steps in (ancestors([operand]) for operand in product.all_input_nodes):
+            given = [tensor for node in steps if node.op == "placeholder" for tensor in tensors(node)]
+            is_plain = not any(_is_product(node) or is_random(node) or _draws_unseen(node) for node in steps)
+            if is_plain and trained.isdisjoint(steps) and any(map(is_quantized, given)):
+                found |= steps
+    return found.intersection(makers)
+
+
+def _is_product(node: fx.Node) -> bool:
+    return _torch.operator_name(node.target) in (*PRODUCTS, "convolution")
+
+
+def _draws_unseen(node: fx.Node) -> bool:
+    """A backward graph cannot restore the generator for a custom operator, so that must be a dequantizer."""
+    is_foreign = getattr(node.target, "namespace", "aten") not in ("aten", "prims")
+    return is_foreign and "dequant" not in _torch.operator_name(node.target)
+
+
 class _Network:
     """Works on storages: a view costs nothing, so backward always makes its own."""
 
@@ -72,6 +107,7 @@ class _Network:
             if node in needed and node in joint.forward and node.op == "call_function"
             if not (is_view(node) or is_part(node))
         ]
+        self.dequantizing = _dequantizing(joint, self.makers)
         self.wanted = {t for node in needed - joint.forward for t in self.reads(node)}
         self.wanted.update(t for node in joint.gradients for t in self.tensors_behind([node]))
         everything = {*self.wanted, *(tensor for node in self.makers for tensor in self.reads(node))}
@@ -98,14 +134,16 @@ class _Network:
         )
 
     def fastest(self) -> _SaveSet:
-        return self.cut(1e6) if self.fused else self.point(set())
+        return self.cut(1e6) if self.fused else self.point(self.dequantizing)
 
     def cut(self, bytes_per_ns: float) -> _SaveSet:
         """An edge without a capacity cannot be cut. Whole numbers keep the flow exact."""
         graph = networkx.DiGraph()
         graph.add_nodes_from(["forward", "backward"])
         for node in self.makers:
-            if _runs_once(node):
+            if node in self.dequantizing:
+                graph.add_edge(node, "backward")
+            elif _runs_once(node):
                 graph.add_edge("forward", node)
             else:
                 graph.add_edge("forward", node, capacity=round(self.ns[node] * bytes_per_ns))

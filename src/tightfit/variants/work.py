@@ -1,11 +1,12 @@
 """Estimates of what one operator takes: arithmetic and memory traffic."""
 
 import math
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torch import fx
+from torch import Tensor, fx
 
 from tightfit import _torch
 from tightfit.capture.ops import Expr, Spec
@@ -13,6 +14,7 @@ from tightfit.device.rates import Rates
 from tightfit.variants.nodes import PRODUCTS, is_part, is_random, is_view, operands, tensors
 
 _FUSED_SHARE = 0.15  # of an element-wise operator's time that is left once Inductor has fused it
+_OTHERS_PRODUCT = re.compile(r"gemm|matmul|_mm(_fallback)?$")
 _RANDOM_PASSES = 4  # drawing a tensor takes about as long as this many passes over it
 
 
@@ -48,12 +50,15 @@ def work_of(node: fx.Node) -> Work:
 
 
 def _work(node: fx.Node) -> Work:
-    name = _torch.operator_name(node.target)
-    results = [Spec.of(tensor) for tensor in tensors(node)]
-    given = [
-        Spec.of(a.meta["val"]) if isinstance(a, fx.Node) and len(tensors(a)) == 1 else None for a in node.args
-    ]
-    specs: Any = given
+    args = [read.meta.get("val") if isinstance(read, fx.Node) else None for read in node.args]
+    return work_of_call(node.target, args, operands(node), tensors(node), is_random(node))
+
+
+def work_of_call(
+    target: Any, args: Sequence[Any], read: Sequence[Tensor], made: Sequence[Tensor], random: bool
+) -> Work:
+    name, results = _torch.operator_name(target), [Spec.of(tensor) for tensor in made]
+    specs: Any = [Spec.of(each) if isinstance(each, Tensor) else None for each in args]
     flops: Expr = 0
     if name in PRODUCTS:
         flops = 2 * math.prod(results[0].shape) * specs[PRODUCTS[name]].shape[-1]
@@ -64,7 +69,9 @@ def _work(node: fx.Node) -> Work:
     elif "attention" in name:
         query, key = specs[1:3] if "backward" in name else specs[:2]
         flops = (10 if "backward" in name else 4) * math.prod(query.shape) * key.shape[-2]
-    read = [] if name in ("embedding", "index") else [Spec.of(tensor) for tensor in operands(node)]
-    moved = sum(map(_distinct_bytes, [*read, *results])) * (_RANDOM_PASSES if is_random(node) else 1)
-    made = tuple(spec.nbytes for spec in results)
-    return Work(flops, results[0].dtype.itemsize == 2, moved, flops == 0 and not is_random(node), made)
+    elif _OTHERS_PRODUCT.search(name) and specs and specs[0] is not None and specs[0].shape:
+        flops = 2 * math.prod(results[0].shape) * specs[0].shape[-1]
+    operands = [] if name in ("embedding", "index") else [Spec.of(tensor) for tensor in read]
+    moved = sum(map(_distinct_bytes, [*operands, *results])) * (_RANDOM_PASSES if random else 1)
+    malloc_bytes = tuple(spec.nbytes for spec in results)
+    return Work(flops, results[0].dtype.itemsize == 2, moved, flops == 0 and not random, malloc_bytes)

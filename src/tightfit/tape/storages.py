@@ -1,0 +1,98 @@
+"""Watches a storage that the tape has seen made, for as long as the user's code can reach it.
+
+Triton, NumPy and C++ extensions write through a pointer, which no dispatch mode sees. So between operators
+a storage is marked copy-on-write. Taking its pointer clears the mark, and copies nothing unless the tape
+still needs the old bytes.
+"""
+
+import weakref
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from tightfit import _torch
+from tightfit.executor.cells import VersionWatch
+from tightfit.tape.activations import Activation
+from tightfit.tape.saved import SavedTensor
+
+
+class LiveStorage:
+    """One storage, with its latest activation and the tensors that show it."""
+
+    def __init__(self, tensor: Tensor, activation: Activation) -> None:
+        self.storage, self.activation = tensor.untyped_storage(), activation
+        self.first = activation.life
+        self.savers: list[weakref.ref[SavedTensor]] = []
+        self.sharers: list[weakref.ref[Tensor]] = []  # that the program which made it holds
+        self.volatile = False  # someone has its pointer, and may write at any time
+        self.snapshot: Activation | None = None  # the latest copy of a volatile one
+        self._tensors = {id(tensor): tensor}  # no views, which would hide who else holds their bases
+        is_real = not isinstance(tensor, _torch.FakeTensor) and not tensor.is_meta and self.storage.nbytes()
+        self._handle = _handle_on(self.storage) if is_real else None
+        self._marked = False
+        self._old_bytes: Tensor | None = None
+
+    @property
+    def has_handle(self) -> bool:
+        return self._handle is not None
+
+    def notice(self, tensor: Tensor) -> None:
+        base = _torch.base_of(tensor)
+        if _torch.has_plain_storage(base):
+            self._tensors[id(base)] = base
+
+    def mark(self, keep_old_bytes: bool = False) -> None:
+        if self._handle is not None and not self.volatile and self.storage.nbytes():
+            is_read = keep_old_bytes or self.activation.life.first_read is not None
+            needed = is_read and self.activation.held is not None
+            twin = _torch.copy_on_write(self._handle)
+            self._marked, self._old_bytes = twin is not None, twin if needed else None
+            self.volatile = twin is None  # its memory belongs to another library
+
+    @property
+    def was_touched(self) -> bool:
+        """Whether its pointer has been taken since it was marked."""
+        return self._marked and not _torch.is_copy_on_write(self._handle)
+
+    def unmark(self) -> UntypedStorage | None:
+        """Returns the bytes that it had when it was marked, if they were kept and it was touched."""
+        old = self._old_bytes.untyped_storage() if self._old_bytes is not None and self.was_touched else None
+        self._old_bytes = None
+        for each in (self.storage, old) if self._marked else ():
+            if each is not None:
+                each.data_ptr()  # the allocator does not know a marked storage for its own
+        self._marked = False
+        return old
+
+    def saved(self) -> list[SavedTensor]:
+        return [each for ref in self.savers if (each := ref()) is not None]
+
+    def is_released(self) -> bool:
+        """Whether the user's code has let go of it."""
+        for key in list(self._tensors):
+            if _torch.is_last_reference(self._tensors, key):
+                self._check_data([self._tensors.pop(key)])
+        if self._tensors:
+            return False
+        ours = self.has_handle + sum(ref() is not None for ref in self.sharers)
+        return _torch.tensors_using(self.storage) <= ours
+
+    def _check_data(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors:
+            for saved in self.saved():
+                saved.follow_data(tensor, self.storage)
+
+    def hand_out(self) -> None:
+        """Forward has ended, and the caller may change it."""
+        self._check_data(self._tensors.values())
+        for saved in self.saved():
+            saved.keep_original()
+        watches = {VersionWatch(): tensor for tensor in self._tensors.values() if not tensor.is_inference()}
+        for watch, tensor in watches.items():
+            watch.follow(tensor)
+        self.activation.watches = list(watches)
+
+
+def _handle_on(storage: UntypedStorage) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
