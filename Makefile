@@ -10,7 +10,7 @@ CUDA_INSTALLED := $(if $(filter file,$(origin CUDA_PYTHON)),.venv-cuda/installed
 # That Python on a GPU if it finds one, and otherwise on the simulator.
 ON_CUDA := PYTHONPATH="$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH}" PYTHON="$(CUDA_PYTHON)" tools/cudasim/run --unless-gpu
 
-.PHONY: demo test test-quick test-cuda gpu-report fuzz samples lint
+.PHONY: demo test test-quick test-cuda gpu-report fuzz samples zoo lint
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/finetune.py --compare $(ARGS)
@@ -39,6 +39,9 @@ fuzz: $(VENV)/installed
 samples: $(VENV)/installed
 	PYTHONPATH=tools $(BIN)/python -m fuzz.samples $(ARGS)
 
+zoo: .venv-zoo/installed
+	CUDA_VISIBLE_DEVICES= .venv-zoo/bin/python benchmarks/zoo.py $(ARGS)
+
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -56,4 +59,11 @@ $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-cuda
 	.venv-cuda/bin/pip install --quiet torch==2.14.1
 	.venv-cuda/bin/pip install --quiet --editable ".[test-cuda]"
+	touch $@
+
+# timm needs torchvision, which must be the one built for its torch.
+.venv-zoo/installed: pyproject.toml
+	$(PYTHON) -m venv .venv-zoo
+	.venv-zoo/bin/pip install --quiet torch==2.14.1 torchvision==0.29.1
+	.venv-zoo/bin/pip install --quiet --editable ".[zoo]"
 	touch $@
