@@ -3,8 +3,8 @@
 A transformer has 6 layers of width 128 with heads of 64, an MLP 4 times as wide (3 if it is gated), and a
 vocabulary of 8 times the width, as Llama 2 has. Two stacks, such as an encoder and a decoder, share the 6
 layers. A batch is 6 sequences of 256 positions, or fewer where a step would take much over 0.4 s.
-A convolutional network keeps its stages, narrowed, with about 8 blocks in all. Every other setting,
-dropout included, is the library's default.
+A convolutional network is narrowed to a few MiB of weights, and takes as many images as fit that time.
+A setting that a builder does not name, such as dropout, is the library's default.
 """
 
 from collections.abc import Callable
