@@ -28,6 +28,7 @@ class Judges:
     custom_function: Callable[[type], str | None]
     cached_function: Callable[[Any], str | None]
     is_constant: Callable[[Any], bool]
+    is_known_function: Callable[[type], bool]  # to read nothing that changes between forward and backward
 
 
 @contextlib.contextmanager
@@ -77,7 +78,7 @@ def _apply_custom_function(
     theirs: Callable[..., Any], judges: Judges, variable: Any, tx: Any, args: Any, kwargs: Any
 ) -> Any:
     given = [*args, *kwargs.values()]
-    if torch.is_grad_enabled() and _needs_gradient(given):
+    if torch.is_grad_enabled() and _needs_gradient(given) and not judges.is_known_function(variable.fn_cls):
         reason = judges.custom_function(variable.fn_cls)
         if reason is None and not _cannot_change(given, judges):
             reason = "it is given an object that may change before backward"

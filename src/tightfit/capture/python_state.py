@@ -22,6 +22,7 @@ _LIBRARIES = {"torch", "triton", "builtins", "math", "cmath", "operator", "_oper
 _LIBRARIES |= {"itertools", "_functools", "contextlib", "warnings", "einops", "tightfit"}
 _CONSTANTS = (type(None), bool, int, float, complex, str, bytes, enum.Enum, torch.dtype, torch.device)
 _DRAWS = re.compile(r"rand.*|.*dropout.*|(bernoulli|normal|uniform|multinomial|poisson|exponential)_?")
+_KNOWN_FUNCTIONS = {"bitsandbytes.MatMul4Bit"}  # the object that it is given holds a frozen weight's scales
 _UNBOUND = object()
 
 
@@ -55,7 +56,13 @@ def _why_cached_function_runs_eagerly(function: Any) -> str | None:
     )
 
 
-JUDGES = Judges(_why_custom_function_runs_eagerly, _why_cached_function_runs_eagerly, is_constant)
+def _is_known_function(function: type) -> bool:
+    return f"{function.__module__.partition('.')[0]}.{function.__name__}" in _KNOWN_FUNCTIONS
+
+
+JUDGES = Judges(
+    _why_custom_function_runs_eagerly, _why_cached_function_runs_eagerly, is_constant, _is_known_function
+)
 
 
 def _variables(function: Any) -> Iterator[tuple[str, Any]]:

@@ -64,7 +64,8 @@ class Context:
                 assert cell.tensor is not None
                 raise RuntimeError(
                     f"fit: backward recomputes {reader} from {self.audit.name_of(cell.tensor)}, which was "
-                    "modified by an inplace operation after forward; change it after backward, or change a copy"
+                    "modified by an inplace operation after forward; change it after backward, or change "
+                    "a copy"
                 )
         if self.fingerprints is not None:
             self.fingerprints.rely_on(cells, reader)

@@ -92,7 +92,7 @@ class Search:
         self._crossing = np.zeros(
             (2, count + 1)
         )  # by stop: outputs of the visited calls, unshared and shared
-        # By start and stop, for the leanest row of spans: its bytes, its time, and where its first span stops.
+        # By start and stop, for the leanest row of spans: its bytes, its time and its first span's stop.
         self._nests = np.full((3, count + 1, count + 1), np.inf) if nests else None
         self._spans: dict[int, _Spans] = {}
         self._frontiers: dict[int, _Frontier] = {}

@@ -72,6 +72,9 @@ def scratch_of(
         return copied + (2 * results[0].nbytes if widened else 0)
     if "attention" in name:
         return (1 if on_cpu else 3) * inputs[0].nbytes if "backward" in name else 0
+    if "4bit" in name:  # it unpacks a whole weight; on the CPU, by way of a table and its positions
+        values = 2 * sum(math.prod(spec.shape) for spec in inputs if spec.dtype is torch.uint8)
+        return values * (4 + 4 + _POSITION_BYTES if on_cpu else results[0].dtype.itemsize)
     if name == "_trilinear":
         return _first_product_bytes(args) + sum(spec.nbytes for spec in (*inputs, *results))
     if name in _SORT_ON_A_GPU and not on_cpu:
