@@ -109,6 +109,21 @@ def chains(ops: Sequence[Op], outputs: Collection[Op]) -> Iterator[list[Op]]:
             yield chain
 
 
+def why_loss_is_whole(loss: Op, ops: Sequence[Op], outputs: Collection[Op]) -> str:
+    """For a cross-entropy that ends no chain. `ops` and `outputs` are its program's."""
+    chain = _chain(loss)
+    logits = _loss_arguments(loss)["input"]
+    while logits in ops and not logits.heavy and len(logits.reads) == 1:
+        logits = logits.reads[0]
+    if logits not in ops:
+        return "uncaptured code lies between it and its logits; see stats_of(model).eager_regions"
+    if chain is None:
+        return "its logits do not come straight from a linear layer, or its labels are not class indices"
+    if any(op in outputs for op in chain[:-1]):
+        return 'its logits are returned; pass outputs=["loss"], which takes effect if the graph has no break'
+    return "other code reads its logits too; compute that from the features, or leave it out while training"
+
+
 def with_heads_together(graph: Graph) -> Graph:
     """Work on the labels often lies between a head and its loss. This moves it ahead of both."""
     ops = list(graph.ops)

@@ -6,11 +6,13 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from torch.nn.functional import cross_entropy
+
 from tightfit.capture.cuts import Cuts
-from tightfit.capture.heads import Head, chains, head_of
+from tightfit.capture.heads import Head, chains, head_of, why_loss_is_whole
 from tightfit.capture.marks import mark
 from tightfit.capture.ops import Expr, Graph, Op, common_module, found_in
-from tightfit.capture.rows import Rows, rows_of
+from tightfit.capture.rows import Rows, Whole, rows_of
 from tightfit.capture.segment import Segment
 
 
@@ -24,7 +26,7 @@ class Site:
     outputs: tuple[int, ...]
     symbols: tuple[Expr, ...]
     marked: bool  # the user asked for its outputs to be kept
-    tiling: Head | Rows | None
+    tiling: Head | Rows | Whole
     ops: Sequence[Op] = field(repr=False)
 
 
@@ -193,9 +195,13 @@ class _Draft:
             inputs, outputs = _read_from_outside(ops), [op for op in ops if last_read.get(op, -1) >= stop]
             segment, symbols = Segment.of(ops, inputs, outputs)
             segment = segments.setdefault(segment, segment)
-            tiling = (
-                head_of(ops, inputs) if (start, stop) in heads else rows_of(segment, ops, inputs, outputs)
-            )
+            tiling: Head | Rows | Whole
+            if (start, stop) in heads:
+                tiling = head_of(ops, inputs)
+            elif loss := next((op for op in ops if op.target is cross_entropy and op.differentiable), None):
+                tiling = Whole(why_loss_is_whole(loss, self.ops, self.outputs), is_a_loss=True)
+            else:
+                tiling = rows_of(segment, ops, inputs, outputs)
             taken = tuple(slots[op] for op in inputs)
             given = tuple(slots.setdefault(op, len(slots)) for op in outputs)
             sites.append(Site(segment, _name(ops), taken, given, tuple(symbols), stop in marks, tiling, ops))

@@ -18,10 +18,22 @@ class Rows:
     tile: Segment  # the same code, for some of the rows
 
 
-def rows_of(segment: Segment, ops: Sequence[Op], inputs: Sequence[Op], outputs: Sequence[Op]) -> Rows | None:
+@dataclass(frozen=True)
+class Whole:
+    """Says why a segment cannot be tiled, and what the user can do about it."""
+
+    why: str
+    is_a_loss: bool = False
+
+
+_SMALLER = "use a smaller batch"
+_LAID_OUT_OTHERWISE = Whole(f"its tensors are not plain rows of one width; {_SMALLER}")
+
+
+def rows_of(segment: Segment, ops: Sequence[Op], inputs: Sequence[Op], outputs: Sequence[Op]) -> Rows | Whole:
     first = next((op for op in ops if op.name == "linear"), None)
     if first is None or first.spec is None or any(op.spec is None for op in ops):
-        return None
+        return Whole(f"only linear layers and the steps between them are; {_SMALLER}")
     leading = first.spec.shape[:-1]
     matrices = {op.args[1] for op in ops if op.name == "linear" and len(op.args) > 1}
 
@@ -44,12 +56,15 @@ def rows_of(segment: Segment, ops: Sequence[Op], inputs: Sequence[Op], outputs: 
             return len(op.args) > 1 and len(op.args[1]) == 1
         return op.name == "linear" and op.args[1] in inputs and all(map(is_uniform, op.reads[2:]))
 
-    if not (leading and outputs and all(map(has_rows, outputs)) and all(map(treats_rows_alone, ops))):
-        return None
-    if any(
-        one.storages & other.storages for one in outputs for other in (*inputs, *outputs) if other is not one
+    if mixing := next((op for op in ops if not treats_rows_alone(op)), None):
+        if mixing.random:
+            return Whole(f"its {mixing.name} draws random numbers; set that probability to 0, or {_SMALLER}")
+        return Whole(f"its {mixing.name} at {mixing.where} is not known to treat each row alone; {_SMALLER}")
+    pairs = ((one, other) for one in outputs for other in (*inputs, *outputs) if other is not one)
+    if not (leading and outputs and all(map(has_rows, outputs))) or any(
+        a.storages & b.storages for a, b in pairs
     ):
-        return None
+        return _LAID_OUT_OTHERWISE
 
     def tile_of(spec: Spec) -> Spec:
         ones = (1,) * (len(leading) - 1)
@@ -65,6 +80,6 @@ def rows_of(segment: Segment, ops: Sequence[Op], inputs: Sequence[Op], outputs: 
     ]
     dense = all(spec.is_row_major for spec in (*segment.outputs, *(segment.inputs[p] for p in rowed)))
     if not dense or not all(isinstance(size, int) for size in fixed):
-        return None
+        return _LAID_OUT_OTHERWISE
     specs = tuple(tile_of(spec) if p in rowed else spec for p, spec in enumerate(segment.inputs))
     return Rows(rowed, replace(segment, inputs=specs, outputs=tuple(map(tile_of, segment.outputs))))

@@ -1,15 +1,14 @@
 """Puts a decision into words: the plan that the user sees, or the reason that there is none."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from tightfit.device.sizes import format_size
 from tightfit.memory.budget import BudgetError
 from tightfit.memory.snapshot import MemorySnapshot
 from tightfit.planner.outlook import Outlook, Usage
 from tightfit.planner.plan import Plan, PlannedSegment, listed
+from tightfit.runtime import advice
 from tightfit.runtime.policy import StepPlan
-
-_NAME_OUTPUTS = 'pass outputs=["loss"] so that unread outputs, such as logits, need never exist whole'
 
 
 def described(plan: StepPlan) -> Plan:
@@ -26,7 +25,7 @@ def described(plan: StepPlan) -> Plan:
         _unconstrained_seconds=fastest.ns / 1e9,
         _at_peak=at_peak,
         _outlook=_outlook(plan),
-        _notes=plan.trace.notes,
+        _notes=tuple(dict.fromkeys(advice.notes_on(plan))),
     )
 
 
@@ -73,43 +72,39 @@ def _at_peak(plan: StepPlan) -> dict[str, int]:
     return _parts(plan.snapshot, usage.gradients, own)
 
 
-def refusal(leanest: StepPlan, remedies: list[str], partial: bool, returns_all: bool) -> BudgetError:
+def refusal(leanest: StepPlan, situation: advice.Situation, partial: bool, footnote: str) -> BudgetError:
     """`partial`: the step has only been seen in part."""
     needed, parts = leanest.peak_bytes, _at_peak(leanest)
-    if returns_all and any(8 * p.shared_bytes > leanest.outcome.peak_bytes for p in leanest.trace.programs):
-        remedies = [_NAME_OUTPUTS, *remedies]
     if needed == leanest.optimizer_peak_bytes:
         weights = parts["weights"]
         parts = {"weights": weights, "optimizer.step(), with state and gradients": needed - weights}
-    elif leanest.planner.is_short_of_host:
-        host = format_size(leanest.snapshot.host_bytes or 0)
-        remedies = [f"raise host_budget, which leaves {host} for offloading", *remedies]
-    return _error(leanest.snapshot, needed, parts, remedies, partial)
+    return _error(leanest.snapshot, needed, parts, advice.for_a_plan(leanest, situation), partial, footnote)
 
 
-def overdrawn(snapshot: MemorySnapshot, own_bytes: int, remedies: list[str]) -> BudgetError:
+def overdrawn(
+    snapshot: MemorySnapshot, own_bytes: int, situation: advice.Situation, footnote: str
+) -> BudgetError:
     """The forward alone needs too much."""
     parts = _parts(snapshot, snapshot.residents.gradients, {"forward so far": own_bytes})
-    return _error(snapshot, sum(parts.values()), parts, remedies, partial=True)
+    remedies = advice.for_a_forward(snapshot, own_bytes, situation)
+    return _error(snapshot, sum(parts.values()), parts, remedies, True, footnote)
 
 
 def _error(
-    snapshot: MemorySnapshot, needed: int, parts: dict[str, int], remedies: list[str], partial: bool
+    snapshot: MemorySnapshot,
+    needed: int,
+    parts: dict[str, int],
+    remedies: Iterable[advice.Remedy],
+    partial: bool,
+    footnote: str,
 ) -> BudgetError:
-    advice, residents = list(remedies), snapshot.residents
-    if snapshot.loose_bytes > needed - snapshot.budget:
-        advice.insert(0, "let go of earlier steps' outputs before the next forward")
-    if residents.foreseen > needed - snapshot.budget:
-        advice.append("if an optimizer that will not be used is counted, pass the right one as optimizer=")
-    if residents.optimizer_state and not residents.sharded:
-        advice.append("shard the optimizer's state across ranks or to the host with tightfit.shard")
-    advice.append("use a smaller batch" if residents.total < snapshot.budget else "use lower precision")
     amount, budget = format_size(needed), format_size(snapshot.budget)
     if amount == budget:
         amount, budget = f"{needed:,} bytes", f"{snapshot.budget:,} bytes"
     message = (
         f"fit: the step needs {'at least ' if partial else ''}{amount} but the budget is {budget} "
-        f"({listed(parts)}); raise the budget, or {', or '.join(advice)} [{snapshot.out_of_memory}]"
+        f"({listed(parts)}); {advice.worded(list(remedies), needed - snapshot.budget)}{footnote} "
+        f"[{snapshot.out_of_memory}]"
     )
     return BudgetError(message, snapshot.budget, needed)
 

@@ -6,6 +6,7 @@ way backward begins by planning for the step as it really went, and replays what
 """
 
 import gc
+import warnings
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 
@@ -17,6 +18,7 @@ from tightfit.memory.limits import DeviceLimit
 from tightfit.memory.snapshot import MemorySnapshot
 from tightfit.planner.chain import Group
 from tightfit.runtime import explain
+from tightfit.runtime.advice import UNRESERVED, Situation
 from tightfit.runtime.meter import Meter
 from tightfit.runtime.policy import Policy, StepPlan, alone, at_best
 from tightfit.runtime.scope import Scope
@@ -33,7 +35,7 @@ class Governor:
         options, last = scope.fitted.options, scope.fitted.history.plan
         self._spilling = options.budget.least or (last is not None and last.needs_spilling)
         self._unspilled_bytes = 0  # what was left after the last spill
-        self._has_expected = scope.trial
+        self._has_expected, self._reserves_for_loss = scope.trial, True
 
     def _limit(self) -> DeviceLimit:
         return self._fitted.memory.limit(self._scope.ledger.device)
@@ -49,7 +51,9 @@ class Governor:
         host_bytes = None if left is None else max(0, left + (scope.offloaded_bytes if replacing else 0))
         manual = options.manual or (scope.tracer.has_marks and not options.budget.given)
         terms = Terms(manual, None if scope.tier is None else scope.tier.bytes_per_ns, host_bytes)
-        return Policy(self._fitted.solver, terms, options.budget.least, ran_short=not scope.may_recover)
+        return Policy(
+            self._fitted.solver, terms, options.budget.least, not scope.may_recover, self._reserves_for_loss
+        )
 
     # Decisions, in the order of a step
 
@@ -134,7 +138,7 @@ class Governor:
             if floor > lasting.budget:
                 error = self._error(lasting, trace, partial=True)
             elif least > snapshot.free_bytes:
-                error = explain.overdrawn(snapshot, least, self._remedies())
+                error = self._overdrawn(snapshot, least)
             else:
                 return most
             if not self._free_memory():
@@ -162,7 +166,7 @@ class Governor:
                 own_bytes = held + coming_bytes
                 # If evicting freed nothing, no remedy is left.
                 if scope.held_bytes + scope.account.nbytes >= held and own_bytes > meter.measure().free_bytes:
-                    raise explain.overdrawn(snapshot, own_bytes, self._remedies())
+                    raise self._overdrawn(snapshot, own_bytes)
             snapshot = meter.measure()
 
     def check_forward(self) -> None:
@@ -173,7 +177,7 @@ class Governor:
             snapshot = at_best(self._meter.measure())
             if self._policy().could_fit(snapshot, trace):
                 return
-            if not (self._spill() or self._take_all_the_device_has()):
+            if not (self._spill() or self._take_all_the_device_has() or self._give_up_loss_reserve()):
                 raise self._error(snapshot, trace)
 
     def foresee(self) -> StepPlan:
@@ -182,7 +186,7 @@ class Governor:
             trace, snapshot = self._scope.trace(), replace(self._meter.measure(), detains_gradients=False)
             if plan := self._policy().plan(snapshot, trace):
                 return plan
-            if not (self._spill() or self._take_all_the_device_has()):
+            if not (self._spill() or self._take_all_the_device_has() or self._give_up_loss_reserve()):
                 raise self._error(snapshot, trace)
 
     def plan_backward(self) -> StepPlan:
@@ -193,6 +197,8 @@ class Governor:
             trace = scope.trace(in_backward=True)
             snapshot = meter.in_backward(trace)
             if plan := self._policy().revise(scope.plan, snapshot, trace):
+                if not plan.reserves_for_loss:
+                    warnings.warn(f"fit: {UNRESERVED}", stacklevel=1)
                 scope.ledger.weights_passed().update(leaf.key for leaf in trace.leaves)
                 return plan if scope.plan and plan.schedule == scope.plan.schedule else self._reserved(plan)
             if not self._free_memory():
@@ -240,7 +246,9 @@ class Governor:
                 if rival.held_bytes + rival.offloaded_bytes + rival.account.nbytes < held:
                     self._meter.measure()
                     return True
-        return self._evict_a_recording(None) or self._take_all_the_device_has()
+        return (
+            self._evict_a_recording(None) or self._take_all_the_device_has() or self._give_up_loss_reserve()
+        )
 
     def _evict_a_recording(self, sparing: SizedProgram | None) -> bool:
         evicted = any(cache.evict(sparing) for cache in self._scope.ledger.recordings)
@@ -255,6 +263,11 @@ class Governor:
         self._meter.pressed, before = True, self._meter.snapshot.budget
         self._limit().may_rise = True
         return self._meter.measure().budget > before
+
+    def _give_up_loss_reserve(self) -> bool:
+        """What a loss outside the fitted call takes is only a guess, which must not refuse a step."""
+        had, self._reserves_for_loss = self._reserves_for_loss, False
+        return had
 
     def spillable_bytes(self) -> int | None:
         """What the host has left beyond all that the plan is yet to send."""
@@ -279,10 +292,19 @@ class Governor:
 
     def _error(self, snapshot: MemorySnapshot, trace: Trace, partial: bool = False) -> BudgetError:
         plan = self._policy().leanest(snapshot, trace)
-        return explain.refusal(plan, self._remedies(), partial, self._fitted.options.outputs is None)
+        return explain.refusal(plan, self._situation(), partial, self._footnote())
 
-    def _remedies(self) -> list[str]:
-        remedies = ["pass a directory as offload"] if self._scope.tier is None else []
-        if self._fitted.regions:
-            remedies.append("make the code in stats_of(model).eager_regions capturable")
-        return remedies
+    def _overdrawn(self, snapshot: MemorySnapshot, own_bytes: int) -> BudgetError:
+        return explain.overdrawn(snapshot, own_bytes, self._situation(), self._footnote())
+
+    def _situation(self) -> Situation:
+        scope, on_host = self._scope, self._limit().backend.is_host
+        spillable_bytes = sum(life.nbytes for life in scope.holding.spillable())
+        return Situation(
+            on_host, scope.tier is not None, spillable_bytes, self._fitted.options.outputs is None
+        )
+
+    def _footnote(self) -> str:
+        return (
+            ". stats_of(model).eager_regions lists code that cannot be tiled" if self._fitted.regions else ""
+        )

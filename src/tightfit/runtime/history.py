@@ -8,6 +8,7 @@ from dataclasses import replace
 from tightfit._recent import Recent
 from tightfit.capture.ops import Expr
 from tightfit.capture.programs import Program, Site
+from tightfit.capture.rows import Whole
 from tightfit.device.progress import say
 from tightfit.executor.program import SizedProgram
 from tightfit.runtime.policy import StepPlan
@@ -47,8 +48,9 @@ class History:
             if new and not library.has_traced(site.segment):
                 number = 1 + sum(map(library.has_traced, new))
                 say("compiling segment %d of %d: %s", number, len(new), site.name)
+            tiling = None if isinstance(site.tiling, Whole) else site.tiling
             try:
-                menus.append(library.menu(site.segment, tuple(sizes[s] for s in site.symbols), site.tiling))
+                menus.append(library.menu(site.segment, tuple(sizes[s] for s in site.symbols), tiling))
             except Untraceable as error:
                 raise SiteUntraceable(site, str(error)) from error
         return self._programs.put(key, SizedProgram(program, sizes, menus))

@@ -11,11 +11,12 @@ from tightfit.memory.snapshot import Leaf, MemorySnapshot
 from tightfit.planner.chain import Schedule
 from tightfit.planner.choose import Planner
 from tightfit.planner.simulate import Outcome
-from tightfit.runtime.solver import Solver, Terms, placed
+from tightfit.runtime.solver import Solver, Terms, backward_bytes, placed
 from tightfit.tracing.trace import EagerStretch, ProgramCall, Trace
 
 # With no step to go by, a forward keeps everything only while that takes less than this share of the room.
 _BLIND_SHARE = 0.25
+_PLAIN_SHARE = 0.8  # of the peak that is planned for keeping everything, which plain PyTorch takes at least
 _AMPLE = 1.25  # with this much to spare in the last step, one of another size may well fit too
 
 
@@ -28,6 +29,7 @@ class StepPlan:
     planner: Planner
     schedule: Schedule
     least: bool  # the user asked for the least memory
+    reserves_for_loss: bool = True  # if the caller computes one
 
     @cached_property
     def outcome(self) -> Outcome:
@@ -45,6 +47,11 @@ class StepPlan:
     @property
     def peak_bytes(self) -> int:
         return self.total(self.outcome.peak_bytes)
+
+    @property
+    def least_own_bytes(self) -> int:
+        """What the step would take with no activations at all: its gradients."""
+        return max(backward_bytes(self.snapshot, Trace(self.trace.entries, self.trace.leaves)), default=0)
 
     @property
     def unconstrained(self) -> Outcome:
@@ -82,6 +89,7 @@ class Policy:
     terms: Terms
     least: bool = False  # the user asked for the least memory
     ran_short: bool = False  # the allocator has run out, so the rest of the step is as lean as it can be
+    reserves_for_loss: bool = True  # or else it does so only where that refuses nothing
 
     def planner(self, snapshot: MemorySnapshot, trace: Trace) -> Planner:
         return self.solver.planner(snapshot, trace, self.terms)
@@ -95,6 +103,17 @@ class Policy:
 
     def plan(self, snapshot: MemorySnapshot, trace: Trace) -> StepPlan | None:
         """The fastest plan within the budget."""
+        return self._fastest(snapshot, trace) or self._unreserved(snapshot, trace)
+
+    def _unreserved(self, snapshot: MemorySnapshot, trace: Trace) -> StepPlan | None:
+        """Where plain PyTorch could fit with a small loss: the plan that leaves the most room for one."""
+        if self.reserves_for_loss or (bare := trace.without_loss()) is None:
+            return None
+        plan = self.leanest(snapshot, bare)
+        needed = max(plan.peak_bytes, plan.total(int(_PLAIN_SHARE * plan.unconstrained.peak_bytes)))
+        return replace(plan, trace=trace, reserves_for_loss=False) if needed <= snapshot.budget else None
+
+    def _fastest(self, snapshot: MemorySnapshot, trace: Trace) -> StepPlan | None:
         plan = self.leanest(snapshot, trace) if self.least or self.ran_short else None
         while plan is None:
             planner = self.planner(snapshot, trace)
@@ -122,7 +141,8 @@ class Policy:
     def could_fit(self, snapshot: MemorySnapshot, trace: Trace) -> bool:
         """As `plan`, but nothing is compiled."""
         fits = self.planner(snapshot, trace).within(snapshot.free_bytes) is not None
-        return fits and snapshot.optimizer_peak_bytes(trace.leaves) <= snapshot.budget
+        fits = fits and snapshot.optimizer_peak_bytes(trace.leaves) <= snapshot.budget
+        return fits or self._unreserved(snapshot, trace) is not None
 
     def may_keep_all(self, snapshot: MemorySnapshot, nbytes: int, last: StepPlan | None) -> bool:
         """For a forward without a plan, which would then hold `nbytes`."""

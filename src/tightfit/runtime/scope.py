@@ -94,6 +94,8 @@ class Scope(Context):
         self.holding = Holding(self.account, self.tier)
         self.tape = Tape(self.account, self.holding, replays)
         self.tracer = StepTracer(self.account, self.tape)
+        if wrapping.weights:
+            self.tracer.notes["under FSDP2 only captured code is recomputed, a block at a time"] = None
         self.plan: StepPlan | None = None  # that it holds its tensors by
         self.course: Course | None = None  # while forward follows that
         # Whether it keeps what it computes without a plan.

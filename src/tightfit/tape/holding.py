@@ -3,7 +3,7 @@
 import bisect
 import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from torch import UntypedStorage
 
@@ -124,15 +124,17 @@ class Holding:
     def sent_bytes(self) -> int:
         return sum(block.handle.nbytes for _, block in self._sent if block.handle is not None)
 
+    def spillable(self) -> Iterator[Life]:
+        fixed = (life for life in self.lives if not life.droppable and life.released is not None)
+        return (life for life in fixed if life.nbytes >= _SPILLED_BYTES and life.activation() is not None)
+
     def spill(self, most_bytes: int | None, with_shared: bool) -> bool:
         """Offload what cannot be dropped, and wait. `with_shared`: also what a program holds itself."""
         room, before = math.inf if most_bytes is None else most_bytes, len(self.spilled)
-        for life in self.lives if self._tier is not None else ():
-            if life.droppable or life.released is None or not _SPILLED_BYTES <= life.nbytes <= room:
-                continue
+        for life in self.spillable() if self._tier is not None else ():
             activation = life.activation()
             block = self._block_of(activation)
-            if activation is None or block is None or block.handle is not None:
+            if activation is None or block is None or block.handle is not None or life.nbytes > room:
                 continue
             assert activation.held is not None
             if activation.held.resizable() and (with_shared or not _torch.tensors_using(activation.held)):

@@ -13,7 +13,7 @@ from tightfit.memory.snapshot import TO_THE_END, Leaf, Lifetime
 from tightfit.planner.chain import Value
 from tightfit.tape.activations import Life
 from tightfit.tracing.stretches import NAME, Costs, Stretch, call_of, cuts_of, profile
-from tightfit.tracing.trace import EagerStretch, Entry, ProgramCall, TapedStretch, Trace
+from tightfit.tracing.trace import CALLERS_LOSS, EagerStretch, Entry, ProgramCall, TapedStretch, Trace
 from tightfit.tracing.tracer import StepTracer
 
 _MOST_CUTS = 200  # in all of a step's uncaptured code, since planning takes the square of the calls
@@ -99,9 +99,6 @@ class _Summary:
             lifetimes += (Lifetime(int(waiting[a:b].max(initial=0)), i, i + 1) for i, (a, b) in edges)
         else:
             lifetimes += (Lifetime(nbytes, *self._in_calls(start, stop)) for nbytes, start, stop in flows)
-        # By the time that backward reaches us, that loss has let go of them.
-        let_go = sum(nbytes for key, nbytes in tracer.loss_reads.items() if key not in kept)
-        lifetimes.append(Lifetime(let_go, max(0, len(self._starts) - 1), TO_THE_END))
         costs = Costs(self._droppable, self._keys, waiting, self._call_at, tape.replays)
         return Trace(
             tuple(
@@ -148,7 +145,10 @@ class _Summary:
             ]
             return replace(entry, handed=tuple((slot, self._value(life)) for slot, life in handed))
         if isinstance(entry, EagerStretch):
-            return entry
+            # By the time that backward reaches us, the caller's loss has let go of these.
+            reads = self._tracer.loss_reads.items() if entry.name == CALLERS_LOSS else ()
+            let_go = sum(nbytes for key, nbytes in reads if key not in self._holders.caller)
+            return replace(entry, backward_bytes=entry.backward_bytes + let_go)
         if (cuts := self._cuts[id(entry)]) is None:
             return EagerStretch(NAME, entry.peak_bytes, 0, follows=costs.replayable)
         parts = [

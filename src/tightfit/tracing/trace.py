@@ -86,6 +86,13 @@ class Trace:
     def call_at(self, position: int) -> int:
         return max(0, bisect.bisect_right(self.starts, position) - 1)
 
+    def without_loss(self) -> "Trace | None":
+        """As if the caller's loss took nothing but its gradient. None if the step has no such loss."""
+        last = self.entries[-1] if self.entries else None
+        if not isinstance(last, EagerStretch) or last.name != CALLERS_LOSS:
+            return None
+        return replace(self, entries=(*self.entries[:-1], EagerStretch(CALLERS_LOSS, 0, 0)))
+
     def scaled(self, programs: list[SizedProgram], old: int, new: int) -> "Trace":
         """A guess for these programs, where all that lies around them has grown from `old` to `new`."""
         remaining = iter(programs)
