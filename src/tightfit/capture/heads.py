@@ -128,11 +128,15 @@ def with_heads_together(graph: Graph) -> Graph:
     """Work on the labels often lies between a head and its loss. This moves it ahead of both."""
     ops = list(graph.ops)
     for chain in list(chains(ops, found_in(graph.outputs, Op))):
-        start, stop = ops.index(chain[0]), ops.index(chain[-1]) + 1
+        start, stop, loss = ops.index(chain[0]), ops.index(chain[-1]) + 1, chain[-1]
         between = [op for op in ops[start:stop] if op not in chain]
         read = {storage for op in chain[0].reads for storage in op.storages}
         if not any(op.effect or op.writes & read for op in between):
             ops[start:stop] = [*between, *chain]
+        if any(op.writes & loss.storages for op in ops):  # as `loss += other` does, which bars a cut after it
+            own = replace(loss, storages=frozenset({id(loss)}))
+            loss.target, loss.args, loss.kwargs = "clone", (own,), {}
+            ops.insert(stop - 1, own)
     return replace(graph, ops=tuple(ops))
 
 

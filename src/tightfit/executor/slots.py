@@ -57,6 +57,13 @@ class ProgramSlots:
             for number, slot in enumerate(site.inputs + site.outputs)
             if any(number in each for each in menu.traits.eager_reads)
         }
+        self._saved_outputs = {
+            self.owners[site.outputs[position]]
+            for site, menu in self._both()
+            for variant in menu.variants
+            for position in variant.saved_outputs
+        }
+        self.kept_outputs = self._saved_outputs.union(self.family_last_reader)  # families that it may hold
         self.freed = self._freed_inputs()
         self.device = main_device(menu.device for menu in self.menus)
         # A replay must then give the very same bits, so each call keeps to the variant that it first ran.
@@ -69,12 +76,7 @@ class ProgramSlots:
 
     def _freed_inputs(self) -> list[tuple[int, ...]]:
         """For each site, the inputs that it may free as its backward goes: nothing after it needs them."""
-        saved = {
-            self.owners[site.outputs[position]]
-            for site, menu in self._both()
-            for variant in menu.variants
-            for position in variant.saved_outputs
-        }
+        saved = self._saved_outputs
         return [
             tuple(
                 position

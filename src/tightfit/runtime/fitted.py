@@ -31,6 +31,7 @@ class Fitted:
     def __init__(self, options: Options, memory: ModelMemory, library: Library) -> None:
         self.options, self.memory, self.history, self.solver = options, memory, History(library), Solver()
         self.audit, self.regions = Audit(memory.module), EagerRegions()
+        self.erratic_lines: set[str] = set()  # where the graphs begin that are left to the tape
         self.recordings = Recordings(self.regions.note)
         self.thread = threading.get_ident()  # of the latest forward
         self.captures, self.may_miss_optimizers = 0, True

@@ -84,6 +84,8 @@ class Governor:
     def _expect(self, guess: Trace | None, first: SizedProgram | None) -> None:
         scope = self._scope
         if guess is not None or first is not None:
+            while self._fitted.options.budget.least and self._evict_a_rival():
+                pass
             residents = self._meter.snapshot.residents
             self._limit().notice_state(residents.optimizer_state - residents.foreseen)
         while guess is not None and scope.plan is None:
@@ -238,7 +240,11 @@ class Governor:
     # Ways to make room. Each returns whether it has.
 
     def _free_memory(self) -> bool:
-        """Evict the oldest rival, since its backward is likely the furthest off. Or else a recording."""
+        remedies = self._take_all_the_device_has, self._give_up_loss_reserve
+        return self._evict_a_rival() or self._evict_a_recording(None) or any(remedy() for remedy in remedies)
+
+    def _evict_a_rival(self) -> bool:
+        """The oldest, since its backward is likely the furthest off."""
         for rival in self._scope.rivals():
             if rival.held_bytes or rival.offloaded_bytes or rival.account.cached_bytes:
                 held = rival.held_bytes + rival.offloaded_bytes + rival.account.nbytes
@@ -246,9 +252,7 @@ class Governor:
                 if rival.held_bytes + rival.offloaded_bytes + rival.account.nbytes < held:
                     self._meter.measure()
                     return True
-        return (
-            self._evict_a_recording(None) or self._take_all_the_device_has() or self._give_up_loss_reserve()
-        )
+        return False
 
     def _evict_a_recording(self, sparing: SizedProgram | None) -> bool:
         evicted = any(cache.evict(sparing) for cache in self._scope.ledger.recordings)

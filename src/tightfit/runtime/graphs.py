@@ -27,6 +27,8 @@ from tightfit.runtime.masks import Kinds, MaskProber
 from tightfit.runtime.step import Step, run_step
 from tightfit.tracing.regions import EagerRegions
 
+_MOST_SIZES = 8  # of one graph in one forward
+
 
 class _Division:
     """A graph as a list of parts: programs, and the operations between them that run eagerly."""
@@ -53,13 +55,13 @@ class CapturedGraph:
 
     def __init__(self, module: fx.GraphModule, examples: Sequence[Any], regions: EagerRegions) -> None:
         drop_checkpoints(module)
-        self._module = module
+        self._module, self._line = module, _first_line(module)
         self._divisions: dict[Kinds, _Division] = {}
         self._graph: Graph | None = None
         try:
             self._graph = read(module, examples)
         except Unreadable as error:
-            regions.note(_first_line(module), f"a graph runs eagerly, because {error}")
+            regions.note(self._line, f"a graph runs eagerly, because {error}")
         else:
             self._prober = MaskProber(self._graph)
 
@@ -73,11 +75,13 @@ class CapturedGraph:
             with _torch.without_dispatch_modes():
                 numbers = sizes | variables.read(graph, args)
                 values.update(variables.tensors(graph, numbers))
+        if self._is_erratic(step, sizes):
+            return self._as_it_is(*args)
         kinds = self._prober.kinds(step, values, sizes)
         with _torch.without_dispatch_modes():
             division, sized = self._divide(fitted, graph, kinds, sizes)
         if any(_writes_to_an_alias(program, values) for program in sized.values() if program.updated):
-            fitted.regions.note(_first_line(self._module), "a graph changes an input that overlaps another")
+            fitted.regions.note(self._line, "a graph changes an input that overlaps another")
             return self._as_it_is(*args)
         interpreter = Interpreter(values, numbers, graph.first_mode)
         for part, dead in zip(division.parts, division.last_reads, strict=True):
@@ -91,6 +95,17 @@ class CapturedGraph:
         if graph.last_mode != graph.first_mode:
             graph.last_mode.set()
         return interpreter.filled(division.graph.outputs)
+
+    def _is_erratic(self, step: Step, sizes: dict[Expr, int]) -> bool:
+        """As an expert's code is, whose sizes follow the routing. No plan for a program would serve twice."""
+        fitted = step.scope.fitted
+        if sizes and self._line not in fitted.erratic_lines:
+            seen = step.scope.graph_sizes.setdefault(self, set())
+            seen.add(tuple(sizes.values()))
+            if len(seen) > _MOST_SIZES:
+                fitted.erratic_lines.add(self._line)
+                fitted.regions.note(self._line, "its sizes depend on values, so it runs on the tape")
+        return self._line in fitted.erratic_lines
 
     @cached_property
     def _as_it_is(self) -> fx.GraphModule:

@@ -75,6 +75,7 @@ class Scope(Context):
         self.repeats_draws = self.may_recover = True
         self.inputs = weakref.WeakValueDictionary({id(tensor): tensor for tensor in arguments})
         self.mask_readings: dict[Any, Any] = {}  # each has the `storages` that it was read from
+        self.graph_sizes: dict[object, set[tuple[int, ...]]] = {}  # that each graph has been called with
         self.pass_id: int | None = None  # of the latest backward
         self.followed: StepPlan | None = None  # by that backward
         self.shapes = tuple(tuple(each.shape) for each in arguments if _torch.has_plain_storage(each))

@@ -92,7 +92,11 @@ def _calls(trace: Trace, forward_bytes: int, bases: tuple[int, ...]) -> tuple[Ca
     for entry in trace.entries:
         first, backward = len(calls), list(bases[len(calls) : len(calls) + entry.length])
         if isinstance(entry, ProgramCall):
-            held = slots_of(trace.pinned, first), dict(entry.handed), forward_bytes + entry.base_bytes
+            held = (
+                slots_of(trace.pinned, first),
+                dict(entry.handed),
+                forward_bytes + entry.base_bytes - entry.counted_bytes,
+            )
             calls += entry.program.calls(first, *held, backward)
             calls[first] = replace(calls[first], follows=entry.follows)
         elif isinstance(entry, TapedStretch):

@@ -54,11 +54,17 @@ class Life:
     first_saver: int | None = None  # of the eager operations that saved it
     first_read: int | None = None  # by an operation that may be replayed
     feeds_a_program: bool = False
+    serves_its_program: bool = False  # the one that made it may hold it too
 
     @property
     def is_for_backward(self) -> bool:
         """Backward reads it, and not only a replay."""
         return self.feeds_a_program or self.first_saver is not None
+
+    @property
+    def is_for_replay(self) -> bool:
+        """Nothing else reads it, so it can go once its first reader has been replayed."""
+        return self.first_read is not None and not (self.is_for_backward or self.serves_its_program)
 
 
 Storages = Mapping["Activation", UntypedStorage]

@@ -231,6 +231,7 @@ class Tape:
                 if replayable and call is not None and owner == slot and index not in makers:
                     makers[index] = SegmentOutputs(run, call)
                 live = self.add(tensor, maker := makers.get(index) if owner == slot else None)
+                live.activation.life.serves_its_program = owner in program.kept_outputs
                 self._account.adopt(live.storage, self.position)
                 live.sharers = list(
                     {id(ref()): ref for ref in held.get(_torch.storage_id(tensor), ())}.values()

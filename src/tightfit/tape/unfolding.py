@@ -40,6 +40,7 @@ class Unfolding:
             self._born.setdefault(holding.call_at(life.born), []).append(life)
             self._adjust(life)
         self._lives.sort(key=self._needed_from)
+        self._replayed = sorted((e for e in self._lives if e.is_for_replay), key=lambda e: e.first_read or 0)
 
     def _adjust(self, life: Life) -> None:
         holding, activation = self._holding, life.activation()
@@ -88,6 +89,13 @@ class Unfolding:
             if not group.inner and run is not None and run is self._run_of(group.start):
                 break
             self._open(group, index)
+        while (
+            self._replayed
+            and self._holding.call_at(self._replayed[-1].first_read or 0) >= index
+            and not context.keeps_caches
+        ):
+            if activation := self._replayed.pop().activation():
+                activation.drop()
 
     def _restore(self, index: int) -> None:
         lacking = (first + run.intact for first, run in self._placed() if run.intact < run.program.length)

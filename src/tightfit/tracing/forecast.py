@@ -1,6 +1,7 @@
 """What an uncaptured operator allocates: its results, known before it runs, and its kernels' scratch."""
 
 import functools
+import re
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -16,6 +17,11 @@ from tightfit.variants.work import work_of_call
 # A kernel may sort or transpose a sparse operand, with the position of each element.
 _SPARSE_COPIES = 3
 _INDEX_BYTES = 8
+# The backward of each makes its gradients, and nothing else.
+_ONE_KERNEL = re.compile(
+    r"_(log_)?softmax|nll_loss.*|(add|b)?mm|silu_?|gelu|relu_?|tanh|sigmoid|add_?|sub|neg|_to_copy|clone|cat"
+    r"|_unsafe_view|embedding|native_(layer|batch|group)_norm|convolution|.*flash_attention.*"
+)
 _SMALL_BYTES = 1 << 16  # below this, estimating a kernel's scratch takes longer than running it
 
 
@@ -25,6 +31,7 @@ class Cost(NamedTuple):
     forward_bytes: int = 0
     backward_bytes: int = 0
     ns: int = 0
+    makes_temporaries: bool = True  # its backward is a formula of several operators
 
 
 class _Shape(NamedTuple):
@@ -106,4 +113,9 @@ def cost(
         return Cost(ns=round(speed.launch_ns))
     forward_bytes = scratch_of(operator, args, read, made, torch.Tag.pointwise in operator.tags)
     ns = round(work_of_call(operator, args, read, made, False).ns(speed, int, fused=False))
-    return Cost(forward_bytes, backward_scratch_of(operator, args, made[0], forward_bytes), ns)
+    return Cost(
+        forward_bytes,
+        backward_scratch_of(operator, args, made[0], forward_bytes),
+        ns,
+        not _ONE_KERNEL.fullmatch(_torch.operator_name(operator)),
+    )

@@ -11,6 +11,7 @@ from tightfit.device.progress import say
 _MOST_REGIONS = 200
 _UNEXPLAINED = "Dynamo did not capture this code"
 _NOT_THE_USERS = (
+    "<eval_with_key>",  # a captured graph that runs as it is
     os.path.dirname(os.path.dirname(__file__)),
     *(f"{torch.__path__[0]}{os.sep}{p}" for p in ("_", "utils", "autograd", "nn/functional")),
 )

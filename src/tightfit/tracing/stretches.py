@@ -1,7 +1,7 @@
 """Cuts a stretch of uncaptured operators into calls, and works out what each costs."""
 
 import heapq
-from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -96,6 +96,8 @@ class Costs(NamedTuple):
     droppable: Collection[Life]  # that backward may need, and that dropping would free
     alive: Collection[Life]
     gradient_bytes: _Bytes  # that wait at each position, in backward
+    counted_bytes: _Bytes  # at each position, what the user's code holds and the planner counts as a value
+    spent_bytes: Mapping[int, int]  # by call: the inputs that its backward begins by dropping
     call_at: Callable[[int], int]
     replayable: bool
 
@@ -130,6 +132,14 @@ def call_of(operators: Sequence[Operator], start: int, lives: Sequence[Life], co
     forward_bytes = profile(made, start, stop) + scratch
     backward_bytes = (profile(saved, start, stop) + gradients + backward).max() - gradients.max()
     times = int(ns.sum()), 2 * int(ns[backward > 0].sum())
-    option = Option("eager", *times, saved_bytes, int(forward_bytes.max()), int(backward_bytes))
-    forward_base = max(0, int((base - profile(reachable, start, stop)).max()))
+    option = Option(
+        "eager",
+        *times,
+        saved_bytes,
+        int(forward_bytes.max()),
+        int(backward_bytes) - costs.spent_bytes.get(index, 0),
+    )
+    forward_base = max(
+        0, int((base - profile(reachable, start, stop) - costs.counted_bytes[start:stop]).max())
+    )
     return Call(NAME, (option,), tuple(values), forward_base, 0, costs.replayable, costs.replayable)

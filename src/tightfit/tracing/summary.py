@@ -99,7 +99,12 @@ class _Summary:
             lifetimes += (Lifetime(int(waiting[a:b].max(initial=0)), i, i + 1) for i, (a, b) in edges)
         else:
             lifetimes += (Lifetime(nbytes, *self._in_calls(start, stop)) for nbytes, start, stop in flows)
-        costs = Costs(self._droppable, self._keys, waiting, self._call_at, tape.replays)
+        spent: Counter[int] = Counter()
+        for life in (life for life in self._droppable if life.is_for_replay and not life.is_weight):
+            if (reader := self._call_at(life.first_read or 0)) > self._call_at(life.born):
+                spent[reader] += life.nbytes
+        counted = profile(self._counted_twice(), 0, tape.position + 1)
+        costs = Costs(self._droppable, self._keys, waiting, counted, spent, self._call_at, tape.replays)
         return Trace(
             tuple(
                 self._entry(entry, start, costs)
@@ -119,6 +124,13 @@ class _Summary:
             reaches_over=any(life.first_read is not None or life.is_for_backward for life in self._droppable),
             notes=tuple(tracer.notes),
         )
+
+    def _counted_twice(self) -> Iterator[tuple[int, int, int]]:
+        stops = [*self._starts[1:], self._tracer.tape.position]
+        for life in self._droppable:
+            if life.released is not None and not life.is_weight:
+                first, last = (stops[self._call_at(position)] for position in (life.born, life.last_use))
+                yield life.nbytes, first, min(last, life.released)
 
     def _lifetimes(self) -> Iterator[Lifetime]:
         """Of what no plan can drop."""
@@ -143,7 +155,9 @@ class _Summary:
                 for slot, life in lives
                 if life in self._droppable or (life.droppable and life not in self._keys)
             ]
-            return replace(entry, handed=tuple((slot, self._value(life)) for slot, life in handed))
+            values = tuple((slot, self._value(life)) for slot, life in handed)
+            counted_bytes = int(costs.counted_bytes[start : start + entry.length].min())
+            return replace(entry, handed=values, counted_bytes=counted_bytes)
         if isinstance(entry, EagerStretch):
             # By the time that backward reaches us, the caller's loss has let go of these.
             reads = self._tracer.loss_reads.items() if entry.name == CALLERS_LOSS else ()

@@ -20,6 +20,7 @@ class ProgramCall:
     base_bytes: int  # what the step had made, and could not drop, when it began
     handed: tuple[tuple[int, Value], ...] = ()  # the outputs that the tape may drop, by slot
     follows: bool = False  # a span may reach into it from what came before
+    counted_bytes: int = 0  # the part of `base_bytes` that is among the earlier calls' values
 
     @property
     def length(self) -> int:
@@ -107,7 +108,9 @@ class Trace:
                 forward, backward = scale(entry.forward_bytes), scale(entry.backward_bytes)
                 return replace(entry, forward_bytes=forward, backward_bytes=backward)
             handed = tuple((slot, replace(value, nbytes=scale(value.nbytes))) for slot, value in entry.handed)
-            return ProgramCall(next(remaining), scale(entry.base_bytes), handed, entry.follows)
+            return ProgramCall(
+                next(remaining), scale(entry.base_bytes), handed, entry.follows, scale(entry.counted_bytes)
+            )
 
         lifetimes = tuple(each._replace(nbytes=scale(each.nbytes)) for each in self.lifetimes)
         return replace(self, entries=tuple(map(scaled, self.entries)), lifetimes=lifetimes)

@@ -73,7 +73,7 @@ class StepTracer:
         self._has_allocated |= added > 0
         self.largest_step_bytes = max(self.largest_step_bytes, added)
         only_views = not fresh and not any(tensor is source for tensor in made for source in read)
-        backward_bytes = self._backward_of(read, made, cost.backward_bytes, only_views)
+        backward_bytes = self._backward_of(read, made, cost, only_views)
         self._note(Operator(anchor, self.account.base_bytes, cost.forward_bytes, backward_bytes, cost.ns))
 
     def _note(self, operator: Operator) -> None:
@@ -83,7 +83,7 @@ class StepTracer:
         self.tape.position += 1
 
     def _backward_of(
-        self, read: Sequence[Tensor], made: Sequence[Tensor], scratch: int, only_views: bool
+        self, read: Sequence[Tensor], made: Sequence[Tensor], cost: Cost, only_views: bool
     ) -> int:
         """Its gradients, and more for sums and copies. A weight's gradient is a leaf's."""
         sources = list(filter(_torch.is_differentiable, read))
@@ -99,7 +99,9 @@ class StepTracer:
         if only_views and not is_part:
             return 1
         own = self._bytes_of([tensor for tensor in sources if is_part or not _of_a_weight(tensor)])
-        return max(1, own + max((own + self._bytes_of(made)) // 2, scratch))
+        return max(
+            1, own + max((own + self._bytes_of(made)) // 2 * cost.makes_temporaries, cost.backward_bytes)
+        )
 
     def _bytes_of(self, tensors: Sequence[Tensor]) -> int:
         flowing = (tensor for tensor in tensors if tensor.is_floating_point() or tensor.is_complex())
@@ -111,7 +113,7 @@ class StepTracer:
         passing = (
             max((each.base_bytes + each.scratch_bytes for each in inner), default=0) - self.account.base_bytes
         )
-        backward_bytes = self._backward_of(read, made, max(0, passing), only_views=False)
+        backward_bytes = self._backward_of(read, made, Cost(0, max(0, passing)), only_views=False)
         self._note(Operator(None, self.account.base_bytes, 0, backward_bytes))
 
     @property
