@@ -30,7 +30,7 @@ from tightfit._torch.distributed import (
     reduce_scatter_single,
     timeout_of,
 )
-from tightfit._torch.functions import around_functions, forward_alone, saved_in_python
+from tightfit._torch.functions import Application, forward_alone, watching_functions
 from tightfit._torch.modes import (
     NEEDS_VALUES,
     TRACING_LOGGERS,
@@ -153,6 +153,7 @@ __all__ = [
     "TO_COPY",
     "TRACING_LOGGERS",
     "UNSCALE_AND_CHECK",
+    "Application",
     "FakeTensor",
     "FakeTensorMode",
     "HigherOrderOperator",
@@ -164,7 +165,6 @@ __all__ = [
     "after_backward",
     "after_outermost_backward",
     "all_gather_single",
-    "around_functions",
     "as_subclass",
     "attention_kernels",
     "backward_keeps_graph",
@@ -233,7 +233,6 @@ __all__ = [
     "replaced_call",
     "same_bytes",
     "saved_by",
-    "saved_in_python",
     "schema",
     "set_attention_kernels",
     "set_module_versions",
@@ -253,6 +252,7 @@ __all__ = [
     "unscaled_by_grad_scaler",
     "untouched_by_caller",
     "version",
+    "watching_functions",
     "will_accumulate",
     "will_run",
     "without_autocast",

@@ -1,50 +1,84 @@
-"""`autograd.Function`: notices each call of `apply`, and runs a forward without autograd."""
+"""`autograd.Function`: hands over each forward that is about to run, and runs a forward without autograd."""
 
 import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 from torch.autograd import function as functions
 
-from tightfit._torch.tensors import tensor_leaves
-
 _here = threading.local()
-Around = Callable[[Any, Any, Any, Callable[[], Any]], Any]  # the class, its arguments, and the call itself
+
+
+class Application(NamedTuple):
+    """One call of an `autograd.Function`, as its forward is about to run."""
+
+    function: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    with_gradients: bool  # they were on around it
+    forward: Callable[[], tuple[Any, Sequence[Tensor | None]]]  # returns its result, and what it has saved
+
+
+class Watcher(Protocol):
+    """Runs the forward of each function that is not captured, and returns its result."""
+
+    def watches_functions(self) -> bool: ...
+
+    def run_function(self, application: Application) -> Any: ...
 
 
 @contextlib.contextmanager
-def around_functions(around: Around | None) -> Iterator[None]:
-    """On this thread, `around` makes each call that is not captured."""
+def watching_functions(watcher: Watcher) -> Iterator[None]:
+    """On this thread."""
     _install()
-    outer, _here.around = getattr(_here, "around", None), around
+    outer, _here.watcher = getattr(_here, "watcher", None), watcher
     try:
         yield
     finally:
-        _here.around = outer
+        _here.watcher = outer
 
 
 @functools.cache
 def _install() -> None:
-    """Below `Function.apply`, which Dynamo knows by its identity."""
+    """`apply` is C++, and Dynamo knows it by its identity. But it makes a context just before forward."""
     from torch._dynamo.eval_frame import skip_code
 
-    base: Any = functions._SingleLevelFunction
+    def __init__(context: Any, *_: Any) -> None:
+        if getattr(_here, "watcher", None) is not None:
+            _intercept(context, _here.watcher)
 
-    def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if getattr(_here, "around", None) is None:
-            return super(base, cls).apply(*args, **kwargs)
-        return watched(cls, args, kwargs)
+    skip_code(__init__.__code__)
+    functions.BackwardCFunction.__init__ = __init__  # type: ignore[assignment,method-assign]
+
+
+@torch._disable_dynamo
+def _intercept(context: Any, watcher: Watcher) -> None:
+    """For the one call that follows."""
+    function, thread = getattr(context, "_forward_cls", None), threading.get_ident()
+    if function is None or not watcher.watches_functions():
+        return
+    own, theirs, with_gradients = vars(function).get("forward"), function.forward, torch.is_grad_enabled()
 
     @torch._disable_dynamo
-    def watched(cls: Any, args: Any, kwargs: Any) -> Any:
-        return _here.around(cls, args, kwargs, lambda: super(base, cls).apply(*args, **kwargs))
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() != thread:
+            return theirs(*args, **kwargs)
+        if own is None:
+            del function.forward
+        else:
+            function.forward = own
 
-    skip_code(apply.__code__)
-    base.apply = classmethod(apply)
+        def run() -> tuple[Any, Sequence[Tensor | None]]:
+            return theirs(*args, **kwargs), context.to_save or ()
+
+        given = args[1:] if args and args[0] is context else args
+        return watcher.run_function(Application(function, given, kwargs, with_gradients, run))
+
+    function.forward = staticmethod(forward)
 
 
 def forward_alone(function: Any, args: Sequence[Any], kwargs: Any) -> tuple[Any, Sequence[Tensor | None]]:
@@ -52,16 +86,6 @@ def forward_alone(function: Any, args: Sequence[Any], kwargs: Any) -> tuple[Any,
     context: Any = functions.FunctionCtx()
     context.needs_input_grad = tuple(isinstance(each, Tensor) and each.requires_grad for each in args)
     with torch.no_grad():
-        if functions._is_setup_context_defined(function.setup_context):
-            result = function.forward(*args, **kwargs)
-            function.setup_context(context, tuple(args), result)
-        else:
-            result = function.forward(context, *args, **kwargs)
+        takes_context = not functions._is_setup_context_defined(function.setup_context)
+        result = function.forward(*[context] * takes_context, *args, **kwargs)
     return result, getattr(context, "to_save", ())
-
-
-def saved_in_python(result: Any) -> list[Tensor | None]:
-    """What the function that has just returned this has saved, in its order. Hooks of others hide it."""
-    nodes = (tensor.grad_fn for tensor in tensor_leaves(result))
-    node: Any = next((each for each in nodes if isinstance(each, functions.FunctionCtx)), None)
-    return [] if node is None else [None if s.unpack_hook else s.data for s in node._raw_saved_tensors]

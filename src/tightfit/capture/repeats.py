@@ -7,6 +7,7 @@ A custom operator whose schema changes nothing may, under the restored generator
 import functools
 import re
 import sysconfig
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -26,6 +27,7 @@ _OTHER_DRAWS = re.compile(r"\b(random|time|secrets|uuid|urandom)\b|rand")
 _INSTALLED = tuple({sysconfig.get_path("purelib"), sysconfig.get_path("platlib")})
 _NO_CHOICE = re.compile(r".*(pool|attention|dropout|_like|batch_norm).*|new_.*")
 _QUANTIZED = (torch.int8, torch.uint8, torch.float8_e4m3fn, torch.float8_e5m2, torch.int32)
+_verdicts = weakref.WeakKeyDictionary[type, str | None]()  # on `autograd.Function`s
 
 
 @dataclass(frozen=True)
@@ -72,15 +74,15 @@ def why_function_runs_once(function: Any, args: Any, kwargs: Any) -> str | None:
         isinstance(each, Tensor) or python_state.is_constant(each) for each in (*args, *kwargs.values())
     ):
         return "it is given an object that may change"
-    return _why_code_runs_once(function.forward) or _why_code_runs_once(function.setup_context)
-
-
-@functools.lru_cache(maxsize=1024)
-def _why_code_runs_once(function: Any) -> str | None:
-    functions = python_state.functions_in(function)
-    if getattr(function, "__closure__", None) and getattr(function, "__module__", "").startswith("torch._"):
+    if function.__module__.startswith("torch._functorch"):
         return "Dynamo has captured it"
-    for each in functions:
+    if function not in _verdicts:
+        _verdicts[function] = _why_code_runs_once(function.forward)
+    return _verdicts[function]
+
+
+def _why_code_runs_once(function: Any) -> str | None:
+    for each in python_state.functions_in(function):
         if name := next(filter(_COLLECTIVES.fullmatch, python_state.names_in(each)), None):
             return f"it calls {name}"
         # An installed library's tables and settings do not change in the middle of a step.

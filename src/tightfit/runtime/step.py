@@ -103,7 +103,7 @@ def _in_forward(step: Step) -> Iterator[None]:
         with (
             _torch.keeping_saving_hooks_allowed(),
             uncaptured,
-            _torch.around_functions(uncaptured.around_function),
+            _torch.watching_functions(uncaptured),
         ):
             yield
     finally:

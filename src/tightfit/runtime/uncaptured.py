@@ -1,6 +1,5 @@
 """Watches the code that runs eagerly inside a fitted forward, so that it is counted and taped."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -85,19 +84,23 @@ class UncapturedCode(_torch.TorchDispatchMode):
             scope.tracer.function(_with_storage(read), _torch.dense_parts(made), start)
         return result
 
-    def around_function(self, function: Any, args: Any, kwargs: Any, apply: Callable[[], Any]) -> Any:
-        """An `autograd.Function`. Ours run without this mode."""
-        scope = self._scope
-        if scope.tape.in_function or torch.compiler.is_compiling() or not _torch.is_in_force(self):
-            return apply()
+    def watches_functions(self) -> bool:
+        """Ours run without this mode."""
+        return not (self._scope.tape.in_function or torch.compiler.is_compiling()) and _torch.is_in_force(
+            self
+        )
+
+    def run_function(self, call: _torch.Application) -> Any:
+        scope, start = self._scope, self._scope.tape.position
+        read = _torch.tensor_leaves((call.args, call.kwargs))
         with _torch.without_dispatch_modes():
             scope.tape.sweep()
-            read, start = _torch.tensor_leaves((args, kwargs)), scope.tape.position
-            anchor = self._governor.before_operator((users_place(), function), is_view=False)
+            anchor = self._governor.before_operator((users_place(), call.function.__name__), is_view=False)
             scope.tracer.eager_operation((), (), forecast.Cost(), anchor)
-        result = scope.recorder.function(function, args, kwargs, apply)
+        result = scope.recorder.function(call, read)
         scope.tape.nodes.expect(made := _torch.tensor_leaves(result), scope.tape.position)
-        scope.tracer.function(_with_storage(read), _with_storage(made), start)
+        with torch.set_grad_enabled(call.with_gradients):
+            scope.tracer.function(_with_storage(read), _with_storage(made), start)
         return result
 
     def _run(self, func: Any, args: Any, kwargs: Any) -> Any:

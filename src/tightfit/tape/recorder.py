@@ -116,9 +116,9 @@ class Recorder:
             return "it takes an object, such as a generator of its own"
         return None
 
-    def function(self, function: Any, args: Any, kwargs: Any, apply: Callable[[], Any]) -> Any:
+    def function(self, call: _torch.Application, read: Sequence[Tensor]) -> Any:
         """An `autograd.Function`. Its operators are taped like any others, unless it bypasses them."""
-        tape, read = self._tape, _torch.tensor_leaves((args, kwargs))
+        tape, (function, args, kwargs, *_) = self._tape, call
         first, why = tape.position, repeats.why_function_runs_once(function, args, kwargs)
         with _torch.without_dispatch_modes(), tape.seeing(read) as inputs:
             tape.in_function = True
@@ -133,13 +133,18 @@ class Recorder:
             before = {live: live.activation for live in inputs}
         try:
             with contextlib.nullcontext() if whole is None or whole.draws is None else whole.draws.making():
-                result = apply()
+                result, saved = call.forward()
             with _torch.without_dispatch_modes():
                 for live in (*before, *tape.born_since(first)):
                     tape.unmark(live)
                     live.mark()
                 if tape.touched or tape.is_hidden:
-                    self._as_a_whole(None if tape.has_effects else whole, before, result, first)
+                    self._as_a_whole(
+                        None if tape.has_effects else whole,
+                        before,
+                        [*_torch.tensor_leaves(result), *saved],
+                        first,
+                    )
                     if whole is None or tape.has_effects:
                         self._note(f"{function.__name__} launches a kernel of its own, and {why or _EFFECTS}")
             return result
@@ -151,16 +156,20 @@ class Recorder:
             tape.touched.clear()
 
     def _as_a_whole(
-        self, whole: FunctionCall | None, before: dict[LiveStorage, Any], result: Any, first: int
+        self,
+        whole: FunctionCall | None,
+        before: dict[LiveStorage, Any],
+        made: Sequence[Tensor | None],
+        first: int,
     ) -> None:
         """All that the function has returned, saved or touched is made by its forward as one unit."""
         if whole is None or any(live.volatile for live in before):
             return
-        made, done = _torch.tensor_leaves(result), set(before)
+        done = set(before)
         for given, old in before.items():
             if given.activation is not old:
                 whole.written[old] = weakref.ref(self._remade(given, whole))
-        for index, tensor in enumerate([*made, *_torch.saved_in_python(made)]):
+        for index, tensor in enumerate(made):
             live = None if tensor is None else self._tape.live(tensor)
             if tensor is not None and live is not None and live not in done and not live.volatile:
                 if live.activation.life.born >= first and not repeats.is_a_choice(None, (), tensor):
