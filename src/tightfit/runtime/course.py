@@ -7,7 +7,7 @@ from tightfit.executor.program import SizedProgram
 from tightfit.executor.run import by_call
 from tightfit.planner.chain import Group, part_of
 from tightfit.runtime.policy import StepPlan
-from tightfit.tracing.trace import TapedStretch
+from tightfit.tracing.trace import ProgramCall, TapedStretch
 from tightfit.tracing.tracer import StepTracer
 
 _ALIKE = 1.25  # a stretch that has grown by more is cut anew
@@ -50,6 +50,12 @@ class Course:
         if self._expected is not None and stretch is self._stretch:
             is_alike = len(stretch.operators) <= _ALIKE * self._expected.operators
             stretch.cuts = self._cuts if is_alike and len(self._cuts) == len(self._anchors) else None
+
+    def passing_outputs(self) -> set[int]:
+        """Those of the program that was traced last which the user's code is expected to let go of."""
+        expected = self.plan.trace.entries[len(self._tracer.entries) - 1]
+        assert isinstance(expected, ProgramCall)
+        return {slot for slot, value in expected.handed if not value.shared}
 
     def program(self, program: SizedProgram) -> list[Group]:
         """Before the program that was traced last. Returns its groups."""

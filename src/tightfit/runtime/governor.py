@@ -89,10 +89,14 @@ class Governor:
             residents = self._meter.snapshot.residents
             self._limit().notice_state(residents.optimizer_state - residents.foreseen)
         while guess is not None and scope.plan is None:
-            if (plan := self._policy().expect(self._meter.snapshot, guess)) is None:
+            if (
+                plan := self._policy().expect(self._meter.snapshot, guess, self._fitted.history.plan)
+            ) is None:
                 if not self._free_memory():
                     scope.holding.keeps = False
                     return
+            elif any(group.inner for group in plan.schedule) and self._evict_a_rival():
+                continue  # which costs that one a forward, as nesting would cost this one
             # A plan that is slowed by the pool of another step's recording is made again without it.
             elif (
                 plan.least

@@ -17,6 +17,7 @@ from tightfit.tracing.trace import EagerStretch, ProgramCall, Trace
 # With no step to go by, a forward keeps everything only while that takes less than this share of the room.
 _BLIND_SHARE = 0.25
 _PLAIN_SHARE = 0.8  # of the peak that is planned for keeping everything, which plain PyTorch takes at least
+_ALIKE = 0.02  # of the peak
 _AMPLE = 1.25  # with this much to spare in the last step, one of another size may well fit too
 
 
@@ -30,6 +31,9 @@ class StepPlan:
     schedule: Schedule
     least: bool  # the user asked for the least memory
     reserves_for_loss: bool = True  # if the caller computes one
+    chosen_for: tuple[int, int] | None = (
+        None  # the room and the peak of an earlier step, if it was chosen then
+    )
 
     @cached_property
     def outcome(self) -> Outcome:
@@ -123,20 +127,33 @@ class Policy:
                 plan = StepPlan(snapshot, trace, planner, schedule, self.least)
         return plan if plan.peak_bytes <= snapshot.budget else None
 
-    def expect(self, snapshot: MemorySnapshot, guess: Trace) -> StepPlan | None:
+    def expect(self, snapshot: MemorySnapshot, guess: Trace, last: StepPlan | None = None) -> StepPlan | None:
         """Before a forward, for an earlier step's trace. Old outputs count in backward as they did then."""
         passing = max(0, snapshot.loose_bytes - guess.drift_bytes)
-        return self.plan(replace(snapshot, loose_bytes=guess.drift_bytes, forward_bytes=passing), guess)
+        snapshot = replace(snapshot, loose_bytes=guess.drift_bytes, forward_bytes=passing)
+        # Uncaptured code may take a little more or less in each step, which is not worth a search.
+        if last is not None and guess.reaches_over and last.least == self.least:
+            plan = self._with_schedule_of(last, snapshot, guess)
+            if plan is not None and plan.chosen_for is not None and not self.terms.manual:
+                (room, peak), slack = plan.chosen_for, _ALIKE * plan.outcome.peak_bytes
+                if abs(plan.outcome.peak_bytes - peak) <= slack and (
+                    self.least or snapshot.free_bytes <= room + slack
+                ):
+                    return plan
+        return self.plan(snapshot, guess)
 
     def revise(self, followed: StepPlan | None, snapshot: MemorySnapshot, trace: Trace) -> StepPlan | None:
         """Before a backward: the schedule that forward followed if it still serves, or else a new one."""
-        if followed is not None and _outline(followed.trace) == _outline(trace):
-            planner = self.planner(snapshot, replace(trace, fixed=()))
-            plan = StepPlan(snapshot, trace, planner, followed.schedule, self.least)
-            fits_host = self.terms.host_bytes is None or plan.outcome.host_bytes <= self.terms.host_bytes
-            if fits_host and plan.peak_bytes <= snapshot.budget:
-                return plan
-        return self.plan(snapshot, trace)
+        return (followed and self._with_schedule_of(followed, snapshot, trace)) or self.plan(snapshot, trace)
+
+    def _with_schedule_of(self, other: StepPlan, snapshot: MemorySnapshot, trace: Trace) -> StepPlan | None:
+        if _outline(other.trace) != _outline(trace):
+            return None
+        planner = self.planner(snapshot, replace(trace, fixed=()))
+        chosen_for = other.chosen_for or (other.snapshot.free_bytes, other.outcome.peak_bytes)
+        plan = StepPlan(snapshot, trace, planner, other.schedule, self.least, True, chosen_for)
+        fits_host = self.terms.host_bytes is None or plan.outcome.host_bytes <= self.terms.host_bytes
+        return plan if fits_host and plan.peak_bytes <= snapshot.budget else None
 
     def could_fit(self, snapshot: MemorySnapshot, trace: Trace) -> bool:
         """As `plan`, but nothing is compiled."""

@@ -211,6 +211,8 @@ class Scope(Context):
 
     def run(self, run: ProgramRun, inputs: list[Tensor], keep: bool) -> dict[int, Tensor]:
         self._runs.add(run)
+        if self.course is not None:
+            run.pinned = run.program.shared - self.course.passing_outputs()
         with self.tape.around_program(run.program, inputs):
             outputs = run_forward(run, inputs, keep)
         self.tape.ran(run, outputs)

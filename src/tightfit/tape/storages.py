@@ -28,8 +28,8 @@ class LiveStorage:
         self.volatile = False  # someone has its pointer, and may write at any time
         self.snapshot: Activation | None = None  # the latest copy of a volatile one
         self._tensors = {id(tensor): tensor}  # no views, which would hide who else holds their bases
-        is_real = not isinstance(tensor, _torch.FakeTensor) and not tensor.is_meta and self.storage.nbytes()
-        self._handle = _handle_on(self.storage) if is_real else None
+        is_real = _torch.is_ordinary(tensor) and not (isinstance(tensor, _torch.FakeTensor) or tensor.is_meta)
+        self._handle = _handle_on(self.storage) if is_real and self.storage.nbytes() else None
         self._marked = False
         self._old_bytes: Tensor | None = None
 

@@ -161,7 +161,7 @@ class Tape:
         storage = tensor.untyped_storage()
         live = self._live[_torch.id_of_storage(storage)] = LiveStorage(tensor, self._new(storage, maker))
         live.mark()
-        if live.volatile:
+        if live.volatile or not _torch.is_ordinary(tensor):
             live.activation.pin()
         return live
 
