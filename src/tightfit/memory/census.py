@@ -13,7 +13,9 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from tightfit import _torch
+from tightfit.memory.attached import attached_to
 from tightfit.memory.snapshot import Residents
+from tightfit.zero.blockwise import BlockwiseForecast, is_blockwise
 from tightfit.zero.kinds import Kind, StateForecast, classify
 from tightfit.zero.optimizer import ShardedOptimizer, made_by_shard
 
@@ -61,11 +63,12 @@ def census(
 ) -> Residents:
     """Optimizers count with the state that they will have. `elsewhere` are storages to leave out.
 
-    One that is not `named` may be a leftover. So it is foreseen only if torch knows its state, and only
+    One that is not `named` may be a leftover. So it is foreseen only if its state is known, and only
     until some optimizer has stepped its weights. `reached` has the ids of those that this step trains.
     """
     counter, ids, named = _Counter(device, elsewhere), set(map(id, weights)), list(named)
-    weight_bytes, state, foreseen = counter.add(weights), 0, 0
+    scales = (tensor for weight in weights if not weight.requires_grad for tensor in attached_to(weight))
+    weight_bytes, state, foreseen = counter.add(weights) + counter.add(scales), 0, 0
     gradients = {id(t): t.grad for t in (*weights, *inputs) if t.is_leaf and t.grad is not None}
     sharded, accumulating = [], set(gradients)
     known = _distinct([*named, *_optimizers(), *made_by_shard])
@@ -119,6 +122,15 @@ def _unallocated_bytes(
     optimizer: Optimizer, device: torch.device, due: Collection[int], reached: Collection[int] | None
 ) -> int:
     """Without `reached`, the user has named this optimizer, so a guess is better than nothing."""
+    waiting = [
+        (group, param)
+        for group in optimizer.param_groups
+        for param in group["params"]
+        if param.requires_grad and param.device == device and not optimizer.state.get(param)
+        if id(param) in due and (reached is None or id(param) in reached or param.grad is not None)
+    ]
+    if is_blockwise(optimizer):
+        return BlockwiseForecast(optimizer).device_bytes({id(param) for _, param in waiting})
     try:
         kind = classify(optimizer, "whole", staged=False)
     except (TypeError, ValueError):  # one that cannot be sharded, whose state is then guessed
@@ -129,8 +141,5 @@ def _unallocated_bytes(
     return sum(
         forecast.elements(group, param.shape) * param.itemsize
         + forecast.scalars(group, param.ndim) * max(torch.get_default_dtype().itemsize, param.itemsize)
-        for group in optimizer.param_groups
-        for param in group["params"]
-        if param.requires_grad and param.device == device and not optimizer.state.get(param)
-        if id(param) in due and (reached is None or id(param) in reached or param.grad is not None)
+        for group, param in waiting
     )

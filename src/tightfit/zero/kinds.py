@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, optim
 
 from tightfit._torch import step_without_hooks
+from tightfit.zero.blockwise import BlockwiseForecast, is_blockwise
 from tightfit.zero.family import Family
 
 _ELEMENTWISE = (
@@ -80,9 +81,15 @@ class StateForecast:
     def __init__(self, optimizer: optim.Optimizer, kind: Kind) -> None:
         self._optimizer, self._kind = optimizer, kind
         self._shapes: dict[tuple[Any, ...], list[torch.Size]] = {}
+        self._blockwise = BlockwiseForecast(optimizer) if is_blockwise(optimizer) else None
 
     def elements(self, group: dict[str, Any], shape: tuple[int, ...]) -> int:
-        """Return how many elements of state, scalars aside, a parameter of `shape` in `group` will get."""
+        """Return how many elements of state, scalars aside, a parameter of `shape` in `group` will get.
+
+        State in fewer bits counts as the fp32 elements that would take as much room.
+        """
+        if self._blockwise is not None:
+            return math.ceil(self._blockwise.unshared_bytes(group, shape) / torch.float32.itemsize)
         if not self._kind.known:
             return 2 * math.prod(shape)  # as Adam, until the first step shows otherwise
         # Each axis of the probe has length 2, so a length of 1 is an axis that the state averages over.
