@@ -19,15 +19,19 @@ def stack(layers=3, width=WIDTH):
     return nn.Sequential(*(nn.Sequential(nn.Linear(width, width), nn.GELU()) for _ in range(layers)))
 
 
+def deep():
+    return Scored(6)
+
+
 def huge():
     """256 GiB of weights."""
     return stack(4, 1 << 17)
 
 
 class Scored(nn.Module):
-    def __init__(self):
+    def __init__(self, layers=2):
         super().__init__()
-        self.first, self.second = stack(2), stack(2)
+        self.first, self.second = stack(layers), stack(layers)
 
     def between(self, hidden):
         return hidden
@@ -70,3 +74,59 @@ def number():
 
 def mismatched():
     return nn.Sequential(nn.Linear(8, 16), nn.Linear(8, 16))
+
+
+class Routed(nn.Module):
+    """A hand-written mixture of experts. `style` is how it finds each expert's tokens."""
+
+    def __init__(self, style, experts=4, top=2, capacity=None):
+        super().__init__()
+        self.style, self.top, self.capacity = style, top, capacity
+        self.first, self.router = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, experts)
+        self.up = nn.ParameterList(torch.randn(8 * WIDTH, WIDTH) / 8 for _ in range(experts))
+        self.down = nn.ParameterList(torch.randn(WIDTH, 8 * WIDTH) / 24 for _ in range(experts))
+
+    def forward(self, features):
+        hidden = self.first(features)
+        gates, chosen = self.router(hidden).softmax(-1).topk(self.top)
+        return self.mixed(hidden, gates, chosen).square().mean()
+
+    @torch.compiler.disable
+    def mixed(self, hidden, gates, chosen):
+        result = torch.zeros_like(hidden)
+        for number, rows in self.shares(gates, chosen):
+            inner = (hidden[rows][: self.capacity] @ self.up[number].T).tanh()
+            output = (inner @ self.down[number].T) * gates[rows][: self.capacity, :1]
+            rows = rows.nonzero()[:, 0] if rows.dtype == torch.bool else rows
+            result.index_add_(0, rows[: self.capacity], output)
+        return result
+
+    def shares(self, gates, chosen):
+        experts = range(len(self.up))
+        if self.style == "where":
+            return [(number, torch.where(chosen == number)[0]) for number in chosen.unique().tolist()]
+        if self.style == "mask":
+            return [(number, mask) for number in experts if (mask := (chosen == number).any(-1)).any()]
+        if self.style == "sorted":
+            counts = chosen.flatten().bincount(minlength=len(experts)).tolist()
+            return enumerate((chosen.flatten().argsort() // self.top).split(counts))
+        dense = gates.new_zeros(len(gates), len(experts)).scatter_(1, chosen, gates)
+        return [(number, dense[:, number].nonzero()[:, 0]) for number in experts]
+
+
+def routed():
+    return Routed("where")
+
+
+def crowded():
+    """Its real router sends every token to the same two experts."""
+    model = routed()
+    with torch.no_grad():
+        model.router.bias[:2] += 10
+    return model
+
+
+def four_bit():
+    from bitsandbytes.nn import Linear4bit
+
+    return nn.Sequential(nn.Linear(WIDTH, 256), Linear4bit(256, 512, quant_type="nf4"))

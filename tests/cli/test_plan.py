@@ -11,25 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tightfit
-from tightfit.cli.__main__ import main
 from tightfit.cli.plan.largest import MOST, largest_batch
+from tightfit.device.backend import Capacity
+from tightfit.device.backends import backend_of
 
 KiB, MiB, GiB = 1 << 10, 1 << 20, 1 << 30
-
-
-@pytest.fixture
-def plan(capsys):
-    def run(model, *arguments, status=0):
-        name = f"cli.factories:{model}" if hasattr(factories, str(model)) else str(model)
-        try:
-            found = main(["plan", name, *map(str, arguments)])
-        except SystemExit as refusal:
-            found = refusal.code
-        printed = capsys.readouterr()
-        assert found == status, printed.err
-        return json.loads(printed.out) if "--json" in arguments else printed
-
-    return run
 
 
 def real_plan(model, budget, *args, outputs=None, **kwargs):
@@ -104,7 +90,7 @@ def test_an_absent_gpu_is_planned_for_and_the_assumptions_are_told(plan):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="is about machines without a GPU")
 def test_a_host_budget_limits_what_is_offloaded(plan):
-    job = ("stack", "--batch", 4096, "--budget", "min", "--device", "cuda", "--json")
+    job = ("deep", "--batch", 4096, "--budget", "min", "--device", "cuda", "--json")
     free, limited = plan(*job), plan(*job, "--host-budget", "512KiB")
     moved = [sum(s["offloaded_bytes"] for s in each["plan"]["segments"]) for each in (free, limited)]
     assert moved[0] > 512 * KiB >= moved[1] and limited["plan"]["floor"] > free["plan"]["floor"]
@@ -179,10 +165,17 @@ def test_classifiers_get_batches_that_they_can_train_on(plan, tmp_path, kind, ch
     assert plan(folder_for(tmp_path, kind, **changes), *arguments)["measured"]
 
 
-def test_quantization_is_not_passed_over_in_silence(plan, tmp_path):
-    folder_for(tmp_path, hf.LlamaForCausalLM, quantization_config={"quant_method": "bitsandbytes"})
-    printed = plan(tmp_path, "--length", 16, "--budget", "min", "--device", "cpu")
-    assert "the plan is for unquantized weights" in printed.err
+def test_the_default_budget_rises_as_fits_does_and_a_given_one_does_not(plan, monkeypatch):
+    job = ("Scored", "--batch", 512, "--device", "cpu", "--json")
+    floor = plan(*job, "--budget", "min")["plan"]["floor"]
+    capacity = Capacity(safe=floor + 1, comfortable=floor - 1)
+    monkeypatch.setattr(type(backend_of(torch.device("cpu"))), "capacity", lambda *_: capacity)
+    answer = plan(*job)
+    assert answer["plan"]["budget"] == capacity.safe and answer["largest_batch"] == 512
+    assert not plan(*job, "--budget", f"{capacity.comfortable}B", status=3)["fits"]
+    model = factories.Scored()
+    tightfit.fit(model, optimizer=torch.optim.AdamW(model.parameters()))
+    assert tightfit.plan_for(model, torch.randn(512, factories.WIDTH)).budget == capacity.safe
 
 
 def test_an_error_inside_the_model_gets_one_line_from_the_real_command():

@@ -6,7 +6,8 @@ from torch.nn import functional as F
 
 import tightfit
 from tightfit.dry.machine import Machine
-from tightfit.dry.run import DryRun, make_fake
+from tightfit.dry.run import DryRun
+from tightfit.dry.twins import make_fake
 from tightfit.runtime.options import Options
 
 CPU = Machine.named("cpu")

@@ -5,8 +5,9 @@ from ranks import shared
 
 import tightfit
 from tightfit.dry.machine import Machine
-from tightfit.dry.run import DryRun, make_fake
+from tightfit.dry.run import DryRun
 from tightfit.dry.sharding import ImaginedShards
+from tightfit.dry.twins import make_fake
 from tightfit.runtime.options import Options
 
 

@@ -40,6 +40,23 @@ def set_attention_kernels(enabled: Sequence[bool]) -> None:
         getattr(torch.backends.cuda, f"enable_{name}_sdp")(flag)
 
 
+@contextlib.contextmanager
+def formatting_fake_numbers() -> Iterator[None]:
+    """`f"expert_{index}"` shows the number in a real tensor, but not in one of a subclass."""
+
+    def formatted(tensor: torch.Tensor, spec: str) -> str:
+        with contextlib.suppress(*NEEDS_VALUES):
+            if tensor.ndim == 0:
+                return format(tensor.item(), spec)
+        return torch.Tensor.__format__(tensor, spec)
+
+    fake_tensor.FakeTensor.__format__ = formatted  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        del fake_tensor.FakeTensor.__format__
+
+
 def functionalised(function: Callable[..., Any]) -> Callable[..., Any]:
     from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
 

@@ -2,8 +2,9 @@
 
 import argparse
 import contextlib
+import importlib
 from collections.abc import Iterator
-from typing import NoReturn
+from typing import Any, NoReturn
 
 
 class CommandError(Exception):
@@ -27,3 +28,11 @@ def failing_as(what: str) -> Iterator[None]:
     except Exception as error:
         first_line = str(error).strip().partition("\n")[0]
         raise CommandError(f"{what}: {type(error).__name__}: {first_line}") from error
+
+
+def library(name: str, user: str, requirement: str | None = None) -> Any:
+    """Import a package that only `user` needs."""
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise CommandError(f"{user} needs {name} ({error}): pip install {requirement or name}") from error

@@ -11,10 +11,14 @@ from torch import Tensor, nn
 
 from tightfit import _torch
 from tightfit.capture import masks
+from tightfit.device.backend import Backend
 from tightfit.device.backends import backend_of
 from tightfit.device.tiers import Tier
 from tightfit.dry.machine import Machine
 from tightfit.dry.masks import sampled_kind
+from tightfit.dry.recipes import TooLarge, Unknown
+from tightfit.dry.twins import Twins
+from tightfit.dry.values import Assumption, ValueMode
 from tightfit.dry.variants import HollowLibrary
 from tightfit.memory.budget import Budget
 from tightfit.memory.limits import DeviceLimit, Staged
@@ -28,41 +32,16 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 _LEAST = Budget(1 << 52, least=True)  # however little this machine has free
 
 
-class _Unknown(Exception):
-    """A fake tensor has no real twin."""
-
-
-def make_fake(model: nn.Module, device: torch.device) -> _torch.FakeTensorMode:
-    """Replace all of `model`'s tensors by fake ones on `device`. Tied weights stay tied."""
-    mode = _torch.FakeTensorMode(allow_non_fake_inputs=True)
-    twins: dict[Tensor, Tensor] = {}
-    for module in model.modules():
-        tensors = {
-            **dict(module.named_parameters(recurse=False, remove_duplicate=False)),
-            **dict(module.named_buffers(recurse=False, remove_duplicate=False)),
-            **{name: value for name, value in vars(module).items() if isinstance(value, Tensor)},
-        }
-        for name, tensor in tensors.items():
-            if tensor not in twins:
-                twins[tensor] = _twin(tensor, device, mode)
-            setattr(module, name, twins[tensor])
-    return mode
-
-
-def _twin(tensor: Tensor, device: torch.device, mode: _torch.FakeTensorMode) -> Tensor:
-    with mode:
-        twin = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
-        if isinstance(tensor, nn.Parameter):
-            return nn.Parameter(twin, tensor.requires_grad)
-        return twin.requires_grad_(tensor.requires_grad)
-
-
 class _GivenLimit(DeviceLimit):
     """It takes the budget as given, and stands in for what a real step would measure."""
 
+    def __init__(self, backend: Backend, pressed_bytes: int | None) -> None:
+        super().__init__(backend)
+        self._pressed_bytes = pressed_bytes or 0
+
     def budget_bytes(self, budget: Budget, in_use_bytes: int, pressed: bool = False) -> int:
         assert budget.nbytes is not None
-        return budget.nbytes
+        return max(budget.nbytes, self._pressed_bytes) if pressed else budget.nbytes
 
     def margin_bytes(self, weight_bytes: int, unseen_bytes: int) -> int:
         return self.backend.margin.bytes_for(weight_bytes) + self.backend.margin.workspace_bytes
@@ -71,9 +50,12 @@ class _GivenLimit(DeviceLimit):
 class _GivenMemory(ModelMemory):
     """It answers for the machine that the plan is for."""
 
-    def __init__(self, model: nn.Module, options: Options, machine: Machine) -> None:
+    def __init__(
+        self, model: nn.Module, options: Options, machine: Machine, pressed_bytes: int | None
+    ) -> None:
         super().__init__(model, options.offload, options.host_budget)
-        self._tier, self._limit = machine.tier(options.offload), _GivenLimit(backend_of(machine.device))
+        self._tier = machine.tier(options.offload)
+        self._limit = _GivenLimit(backend_of(machine.device), pressed_bytes)
         self._host_bytes = options.host_budget.nbytes
 
     def tier(self, device: torch.device) -> Tier | None:
@@ -89,12 +71,18 @@ class _GivenMemory(ModelMemory):
 class DryRun(Fitted):
     """It can only be asked for plans. Its budgets are numbers of bytes, the least reachable, or no host's."""
 
-    fake_mode: _torch.FakeTensorMode
+    fake_mode: ValueMode
 
     def __init__(
-        self, model: nn.Module, mode: _torch.FakeTensorMode, options: Options, machine: Machine
+        self,
+        model: nn.Module,
+        mode: ValueMode,
+        options: Options,
+        machine: Machine,
+        pressed_bytes: int | None = None,
     ) -> None:
-        memory = _GivenMemory(model, options, machine)
+        """A step that the budget would refuse may take `pressed_bytes`, as under `fit`'s default budget."""
+        memory = _GivenMemory(model, options, machine, pressed_bytes)
         super().__init__(options, memory, HollowLibrary(options.compile, machine, mode))
         self._forward, self._frontend = model.forward, Frontend(self)
         self.fake_mode, self._asked = mode, options
@@ -111,14 +99,17 @@ class DryRun(Fitted):
         self.options = replace(self._asked, budget=_LEAST) if least else self._asked
         with torch.device("meta"):
             described = batch()
-        twin = functools.cache(lambda tensor: _twin(tensor, self._machine.tensor_device, self.fake_mode))
+        twin = Twins(self._machine.tensor_device, self.fake_mode)
         args, kwargs = _torch.tree_map_only(Tensor, twin, described)
         values = functools.cache(lambda: _torch.tree_leaves(batch()))
         self._real = {
             id(leaf): functools.partial(lambda position: values()[position], position)
             for position, leaf in enumerate(_torch.tree_leaves((args, kwargs)))
         }
-        with self.fake_mode, torch.enable_grad():
+        with self.fake_mode.following(), torch.enable_grad():
+            for tensor in _torch.tensor_leaves((args, kwargs)):
+                if not tensor.is_floating_point():  # such as lengths; features are anything at all
+                    self.fake_mode.give(tensor, self._real[id(tensor)], Assumption.INPUTS)
             return self._frontend.foresee(Invocation(self._forward, args, kwargs))
 
     def prepare(self, device: torch.device) -> None:
@@ -135,7 +126,7 @@ class DryRun(Fitted):
         try:
             with _torch.without_dispatch_modes():
                 return sampled_kind(mask, recipe, self._values_of)
-        except _Unknown:
+        except (Unknown, TooLarge):
             mask_name = f"the attention mask at {recipe.op.where}" if recipe.op.where else "an attention mask"
             warnings.warn(
                 f"{mask_name} depends on values that only a real step has, so the plan is for a dense mask",
@@ -144,6 +135,6 @@ class DryRun(Fitted):
             return masks.MaskKind.OTHER
 
     def _values_of(self, tensor: Tensor) -> Tensor:
-        if id(tensor) not in self._real:
-            raise _Unknown
+        if id(tensor) not in self._real:  # it was made before a graph break
+            return self.fake_mode.computed(tensor).to(tensor.device)
         return self._real[id(tensor)]().to(tensor.device)

@@ -1,5 +1,6 @@
 """Variants that cost what the real ones do, but only make outputs of the right sizes."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -8,7 +9,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tightfit import _torch
 from tightfit._torch.symbols import evaluate
 from tightfit.capture.heads import Head
 from tightfit.capture.ops import Instruction
@@ -17,13 +17,14 @@ from tightfit.capture.segment import Segment, sizes_by_symbol
 from tightfit.device.backends import backend_of
 from tightfit.device.rates import Rates
 from tightfit.dry.machine import Machine
+from tightfit.dry.values import ValueMode
 from tightfit.variants.library import Library, Menu
 
 
 class HollowLibrary(Library):
     """A library whose variants compute nothing."""
 
-    def __init__(self, compile: bool | None, machine: Machine, mode: _torch.FakeTensorMode) -> None:
+    def __init__(self, compile: bool | None, machine: Machine, mode: ValueMode) -> None:
         super().__init__(compile)
         self._machine, self._mode = machine, mode
 
@@ -52,7 +53,7 @@ def _as_on_a_gpu(instruction: Instruction) -> Instruction:
 class _Hollow:
     """Has a real variant's costs, and returns empty tensors."""
 
-    def __init__(self, variant: Any, menu: Menu, mode: _torch.FakeTensorMode) -> None:
+    def __init__(self, variant: Any, menu: Menu, mode: ValueMode) -> None:
         self._variant, self._menu, self._mode = variant, menu, mode
 
     def __getattr__(self, name: str) -> Any:
@@ -68,5 +69,7 @@ class _Hollow:
                 storage = torch.empty(nbytes // spec.dtype.itemsize, dtype=spec.dtype, device=spec.device)
                 outputs.append(storage.as_strided(spec.shape, spec.stride))
             updates = [torch.empty_like(inputs[position]) for position in menu.traits.updated_inputs]
+        self._mode.stand_for(outputs, functools.partial(menu.segment.run, menu.sizes), inputs)
+        self._mode.forget(updates)
         inputs.clear()
         return outputs, updates, []

@@ -111,8 +111,11 @@ def _job(arguments: argparse.Namespace) -> Job:
     if isinstance(offload, str) and not Path(offload).expanduser().is_dir():
         raise CommandError(f"--offload {offload} must be host, none or a directory that exists")
     options = Options.checked(None, None, None, offload, arguments.outputs, arguments.compile, False)
-    if not budget.least:
-        budget = budget if machine.absent else Budget(DeviceLimit(backend).budget_bytes(budget, 0))
+    pressed_bytes = None
+    if not (budget.least or machine.absent):
+        limit = DeviceLimit(backend)
+        pressed_bytes = None if budget.given else limit.budget_bytes(budget, 0, pressed=True)
+        budget = Budget(limit.budget_bytes(budget, 0))
     if not (machine.absent or backend.is_host):
         host_budget = Budget(HostLimit(host_budget).offload_bytes(Staged(), 0))
     dtype, autocast = (name and getattr(torch, name) for name in (arguments.dtype, arguments.autocast))
@@ -127,6 +130,7 @@ def _job(arguments: argparse.Namespace) -> Job:
         lora=arguments.lora,
         ranks=arguments.ranks,
         options=replace(options, budget=budget, host_budget=host_budget),
+        pressed_bytes=pressed_bytes,
     )
 
 

@@ -8,12 +8,18 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from tightfit.cli.errors import CommandError
+from tightfit.cli.errors import CommandError, library
 from tightfit.dry.machine import Machine
 from tightfit.runtime.options import Options
 
+
+def _adamw8bit(weights: list[nn.Parameter], lr: float) -> Optimizer:
+    return library("bitsandbytes", "--optimizer adamw8bit").optim.AdamW8bit(weights, lr=lr)
+
+
 OPTIMIZERS: dict[str, Callable[..., Optimizer]] = {
     "adamw": torch.optim.AdamW,
+    "adamw8bit": _adamw8bit,
     "adafactor": torch.optim.Adafactor,
     "sgd": torch.optim.SGD,
     "momentum": functools.partial(torch.optim.SGD, momentum=0.9),
@@ -34,6 +40,7 @@ class Job:
     lora: int | None
     ranks: int | None  # None: the optimizer is not sharded
     options: Options  # its budget is a number of bytes, or the least reachable
+    pressed_bytes: int | None  # without --budget: what `fit` takes before it would refuse a step
 
     def optimizer_for(self, model: nn.Module) -> Optimizer:
         trainable = [weight for weight in model.parameters() if weight.requires_grad]

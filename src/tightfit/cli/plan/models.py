@@ -1,11 +1,9 @@
 """Builds MODEL with random weights, and says how to make a batch for it."""
 
-import importlib
 import os
 import pkgutil
 import re
 import sys
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,8 +12,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from tightfit.cli.errors import CommandError, failing_as
-from tightfit.cli.plan import batches
+from tightfit.cli.errors import CommandError, failing_as, library
+from tightfit.cli.plan import batches, quantized
 from tightfit.cli.plan.job import Job
 
 _FACTORY = re.compile(r"\w+(\.\w+)*:\w+(\.\w+)*")
@@ -42,7 +40,7 @@ class Workload:
 
 def build(job: Job, device: torch.device) -> Workload:
     is_factory = _FACTORY.fullmatch(job.model) and not os.path.exists(job.model)
-    factory = _imported(job.model) if is_factory else _configured(job)
+    factory = _imported(job.model) if is_factory else _configured(job, device)
     without = " without weights" if device.type == "meta" else ""
     with failing_as(f"cannot build {job.model}{without}"), device:
         made = factory()
@@ -54,22 +52,16 @@ def build(job: Job, device: torch.device) -> Workload:
             )
         if is_factory and job.dtype is not None:
             model.to(job.dtype)
+        quantized.pack_waiting(model)
         outputs = job.options.outputs
         if inputs is None and hasattr(model, "main_input_name"):
             inputs, has_loss = batches.for_transformers(model)
             outputs = outputs or (("loss",) if has_loss else None)
         inputs = inputs or batches.for_first_layer(model)
         if job.lora is not None:
-            peft = _library("peft", "--lora", "peft")
+            peft = library("peft", "--lora")
             model = peft.get_peft_model(model, peft.LoraConfig(r=job.lora, target_modules="all-linear"))
     return Workload(model.train(), inputs, outputs)
-
-
-def _library(name: str, user: str, requirement: str) -> Any:
-    try:
-        return importlib.import_module(name)
-    except ImportError as error:
-        raise CommandError(f"{user} needs {name} ({error}): pip install {requirement}") from error
 
 
 def _imported(name: str) -> Callable[[], Any]:
@@ -79,22 +71,32 @@ def _imported(name: str) -> Callable[[], Any]:
         return pkgutil.resolve_name(name)
 
 
-def _configured(job: Job) -> Callable[[], Any]:
+def _configured(job: Job, device: torch.device) -> Callable[[], Any]:
     path = Path(job.model)
     if path.is_dir() and not (path / "config.json").is_file():
         raise CommandError(f"the folder {job.model} has no config.json")
     if not path.exists() and not _HUB_NAME.fullmatch(job.model):
         raise CommandError(f"{job.model} is not a folder, a Hugging Face name or a package.module:factory")
-    transformers = _library("transformers", "a Hugging Face model", "'tightfit[huggingface]'")
+    transformers = library("transformers", "a Hugging Face model", "'tightfit[huggingface]'")
     source = "" if path.exists() else ", which is no folder here, from Hugging Face"
     with failing_as(f"cannot read the configuration of {job.model}{source}"):
         config = transformers.AutoConfig.from_pretrained(job.model, trust_remote_code=False)
-    if getattr(config, "quantization_config", None):
-        warnings.warn(f"{job.model} is quantized, but the plan is for unquantized weights", stacklevel=1)
+    quantizer = quantized.quantizer_of(job.model, config)
     named = [getattr(transformers, name, None) for name in config.architectures or ()]
     usual = [getattr(transformers, f"MODEL_FOR_{task}_MAPPING").get(type(config), None) for task in _TASKS]
     kind: Any = next((kind for kind in (*named, *usual) if isinstance(kind, type)), None)
     if kind is None:
         raise CommandError(f'the configuration of {job.model} names no known class under "architectures"')
-    # The auto classes call this too. The constructor alone would ignore the dtype.
-    return lambda: kind._from_config(config, dtype=job.dtype or config.dtype or torch.float32)
+
+    def dense() -> Any:
+        # The auto classes call this too. The constructor alone would ignore the dtype.
+        return kind._from_config(config, dtype=job.dtype or config.dtype or torch.float32)
+
+    def loaded() -> Any:
+        with quantized.without_matrices():
+            model = dense()
+        with failing_as(f"cannot quantize {job.model} with {quantized.name_of(quantizer)}"):
+            quantized.load_random(model, quantizer, device)
+        return model
+
+    return dense if quantizer is None else loaded

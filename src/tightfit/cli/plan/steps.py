@@ -17,6 +17,7 @@ from tightfit.cli.plan.job import Job
 from tightfit.cli.plan.models import build
 from tightfit.device.backend import Backend
 from tightfit.device.backends import backend_of
+from tightfit.memory.attached import attached_to
 from tightfit.zero.optimizer import ShardedOptimizer, shard
 
 
@@ -42,7 +43,7 @@ def train(job: Job, count: int) -> Measured:
     host_bytes = options.host_budget.nbytes
     fit(
         model,
-        options.budget.nbytes or "min",
+        (options.budget.nbytes or "min") if job.pressed_bytes is None else None,
         optimizer=optimizer,
         offload=options.offload,
         outputs=workload.outputs,
@@ -76,10 +77,16 @@ def train(job: Job, count: int) -> Measured:
 
 
 def _resident_bytes(model: nn.Module, optimizer: Optimizer, batch: object) -> int:
-    tensors = {*model.parameters(), *model.buffers(), *_torch.tensor_leaves(batch)}
-    if isinstance(optimizer, ShardedOptimizer):
-        return sum(tensor.nbytes for tensor in tensors) + optimizer.memory().state
-    return sum(tensor.nbytes for tensor in (*tensors, *_torch.tensor_leaves([*optimizer.state.values()])))
+    is_sharded = isinstance(optimizer, ShardedOptimizer)
+    state = [] if is_sharded else [*optimizer.state.values()]
+    tensors = [*model.parameters(), *model.buffers(), *_torch.tensor_leaves((batch, state))]
+    holders: list[Tensor | nn.Module] = [*model.parameters(), *model.modules()]
+    for holder in holders:
+        tensors += attached_to(holder)
+    distinct = {_torch.address(part): part.nbytes for part in _torch.dense_parts(tensors)}
+    return sum(distinct.values()) + (
+        optimizer.memory().state if isinstance(optimizer, ShardedOptimizer) else 0
+    )
 
 
 def _loss_of(result: object) -> Tensor:

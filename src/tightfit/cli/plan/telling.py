@@ -5,11 +5,24 @@ from dataclasses import asdict
 
 from tightfit.checkpoint.dtypes import short_name
 from tightfit.cli.plan.answer import Answer
-from tightfit.cli.plan.largest import MOST
 from tightfit.cli.plan.steps import Measured
 from tightfit.device.backends import backend_of
 from tightfit.device.sizes import format_size
+from tightfit.dry.routing import CROWDED, EVEN
+from tightfit.dry.values import Assumption
 from tightfit.planner.plan import Plan, listed
+
+_ROUTINGS = {
+    CROWDED: "each expert gets a token, and all other tokens go to the same experts",
+    EVEN: "the tokens are shared evenly among the experts",
+}
+_FILLING = "the tokens go to as few experts as have the capacity for them"
+_ABOUT_VALUES = {
+    Assumption.SELECTION: "a mask that depends on the weights or the features selects everything",
+    Assumption.DRAW: "a random number that decides a branch is nearly 1, so LayerDrop skips no layer",
+    Assumption.FINITE: "no value is NaN or infinite",
+    Assumption.INPUTS: "sizes and branches that depend on integer inputs are as for the example batch",
+}
 
 
 def headline(answer: Answer) -> str:
@@ -47,6 +60,7 @@ def as_json(answer: Answer, measured: Measured | None) -> str:
         "ranks": job.ranks,
         "parameters": answer.parameters,
         "trainable": answer.trainable,
+        "quantized": answer.quantized,
         "memory": answer.at_peak._asdict(),
         "slowdown": answer.plan._slowdown,
         "largest_batch": answer.largest_batch,
@@ -61,6 +75,7 @@ def as_json(answer: Answer, measured: Measured | None) -> str:
 def _facts(answer: Answer) -> list[tuple[str, str]]:
     job, plan = answer.job, answer.plan
     model = f"{answer.parameters:,} parameters in {short_name(answer.dtype)} on {job.machine.device.type}"
+    model += "".join(f", {count:,} of them in {name}" for name, count in answer.quantized.items())
     model += f", {answer.trainable:,} of them trained" if answer.trainable < answer.parameters else ""
     model += f", under {short_name(job.autocast)} autocast" if job.autocast else ""
     step = ", ".join(f"{name} {list(shape)}" for name, shape in answer.inputs.items())
@@ -110,7 +125,7 @@ def _largest(answer: Answer) -> str:
     if plan is None:
         return "none"
     moved = f", offloading {format_size(_offloaded_bytes(plan))}" if _offloaded_bytes(plan) else ""
-    more = " or more" if (answer.largest_batch or 0) >= MOST else ""
+    more = " or more" if answer.search_ended_early else ""
     return f"{answer.largest_batch}{more}, at about {_cost(plan)}{moved}"
 
 
@@ -145,6 +160,9 @@ def _assumptions(answer: Answer) -> list[str]:
         limit = answer.plan._outlook.planner.chain.host_bytes
         room = "all of it" if limit is None else format_size(limit)
         found.append(f"offload to {place} at {answer.link_bytes_per_ns:.3g} GB/s, with room for {room}")
+    if Assumption.ROUTING in answer.assumed:
+        found.append(f"the routing that needs the most memory: {_ROUTINGS.get(answer.routing, _FILLING)}")
+    found += [words for assumption, words in _ABOUT_VALUES.items() if assumption in answer.assumed]
     if answer.eager_regions:
         found.append("code that is not captured takes no time, and its kernels need no workspace")
     if (answer.job.ranks or 1) > 1:
