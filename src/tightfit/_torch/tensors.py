@@ -38,6 +38,19 @@ def address(tensor: Tensor) -> int:
     return tensor.data_ptr()
 
 
+def device_of(storage: torch.UntypedStorage) -> torch.device:
+    """A fake tensor's storage says `meta`, whatever the tensor says."""
+    return getattr(storage, "_tightfit_device", storage.device)
+
+
+def storage_of(tensor: Tensor) -> torch.UntypedStorage:
+    """Of which `device_of` gives the tensor's device."""
+    storage = tensor.untyped_storage()
+    if isinstance(tensor, FakeTensor):
+        vars(storage)["_tightfit_device"] = tensor.device
+    return storage
+
+
 def id_of_storage(storage: torch.UntypedStorage) -> int:
     return storage._cdata
 

@@ -53,7 +53,7 @@ def run_forward(run: ProgramRun, inputs: list[Tensor], keep: bool) -> dict[int, 
         if cell is not None and cell.source is not None:
             cell.tensor = None
     run.intact = len(program.sites) if keep else 0
-    run.released = {program.owners[slot]: _torch.storage_id(live[slot]) for slot in returned}
+    run.released = {program.owners[slot]: weakref.ref(live[slot].untyped_storage()) for slot in returned}
     return {slot: live[slot] for slot in returned}
 
 

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
 
 from tightfit import _torch
 from tightfit.capture.modes import default_dtype
@@ -45,7 +45,7 @@ class ProgramRun:
         self.context, self.callbacks, self.program = context, callbacks, program
         self.default_dtype = torch.get_default_dtype()  # which some of its operators read
         self.first, self.stop = first, first + program.length  # its positions in the step
-        self.released: dict[int, int] = {}  # the storage of each family that it returned
+        self.released: dict[int, weakref.ref[UntypedStorage]] = {}  # for each family that it returned
         self.pinned: Collection[int] = program.shared  # families that dropping would not free
         self.roots: list[weakref.ref[Cell]] = []
         self.groups = by_call(groups)
@@ -126,6 +126,11 @@ class ProgramRun:
         for stop in [stop for stop in self._offloaded if stop > after]:
             self._offloaded[stop].finish_returning()
             del self._offloaded[stop]
+
+    def returned_among(self, storages: Collection[int]) -> set[int]:
+        """The families that it has returned in one of these."""
+        alive = ((owner, storage) for owner, ref in self.released.items() if (storage := ref()) is not None)
+        return {owner for owner, storage in alive if _torch.id_of_storage(storage) in storages}
 
     def held(self) -> Iterator[Tensor]:
         yield from _tensors_in((*self.roots, *self.cells))

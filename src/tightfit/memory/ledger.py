@@ -44,7 +44,11 @@ class Account:
 
     def adopt(self, storage: UntypedStorage, born: int, is_copy: bool = False) -> None:
         ledger, key, nbytes = self.ledger, _torch.id_of_storage(storage), storage.nbytes()
-        if nbytes >= _UNCOUNTED_BYTES and key not in ledger.blocks and storage.device == ledger.device:
+        if (
+            nbytes >= _UNCOUNTED_BYTES
+            and key not in ledger.blocks
+            and _torch.device_of(storage) == ledger.device
+        ):
             block = Block(weakref.ref(storage, lambda _: ledger.forget(key)), self, born, is_copy=is_copy)
             ledger.blocks[key] = self.blocks[key] = block
             block.resize(nbytes + backend_of(ledger.device).rounding_bytes([nbytes]))

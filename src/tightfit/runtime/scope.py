@@ -151,7 +151,7 @@ class Scope(Context):
     # What its programs and eager operations tell it
 
     def adopt(self, tensor: Tensor, born: int) -> None:
-        self.account.adopt(tensor.untyped_storage(), born, is_copy=True)
+        self.account.adopt(_torch.storage_of(tensor), born, is_copy=True)
 
     def is_argument(self, tensor: Tensor) -> bool:
         return _torch.storage_id(tensor) in self._arguments
@@ -280,7 +280,7 @@ class Scope(Context):
         self.holding.keeps = False
         self.holding.drop()
         for run in runs:
-            run.pinned = {owner for owner, key in run.released.items() if key in kept}
+            run.pinned = run.returned_among(kept)
             run.drop()
         self.holding.fetch(-1)
 

@@ -59,7 +59,9 @@ class UncapturedCode(_torch.TorchDispatchMode):
         run = partial(self._run, func, args, kwargs)
         result = func(*args, **kwargs) if is_view else scope.recorder.operator(func, args, kwargs, read, run)
         made, new, before = _torch.tensor_leaves(result), scope.note_read(bases), scope.account.nbytes
-        cost = forecast.cost(func, args, read, made, sparse, scope.fitted.history.library.rates)
+        cost = forecast.cost(
+            func, args, read, made, sparse, scope.ledger.device, scope.fitted.history.library.rates
+        )
         scope.tape.nodes.expect(made, None if is_view else scope.tape.position)
         scope.tracer.eager_operation(_with_storage(read), _with_storage(made), cost, anchor)
         if any(tensor.requires_grad for tensor in read):

@@ -30,12 +30,18 @@ class LiveStorage:
         self._tensors = {id(tensor): tensor}  # no views, which would hide who else holds their bases
         is_real = _torch.is_ordinary(tensor) and not (isinstance(tensor, _torch.FakeTensor) or tensor.is_meta)
         self._handle = _handle_on(self.storage) if is_real and self.storage.nbytes() else None
+        self._like = tensor.new_empty(0) if isinstance(tensor, _torch.FakeTensor) else None
         self._marked = False
         self._old_bytes: Tensor | None = None
 
     @property
     def has_handle(self) -> bool:
         return self._handle is not None
+
+    def copy(self) -> UntypedStorage:
+        if self._like is None:
+            return self.storage.clone()
+        return _torch.storage_of(self._like.new_empty(self.storage.nbytes(), dtype=torch.uint8))
 
     def notice(self, tensor: Tensor) -> None:
         base = _torch.base_of(tensor)

@@ -133,7 +133,7 @@ class Tape:
         needed = old.held is not None and (is_read or old.life.first_read is not None)
         old.held = old.shown = None
         if needed:
-            self.holding.hold(old, live.storage.clone())
+            self.holding.hold(old, live.copy())
 
     def succeed(self, live: LiveStorage, maker: Maker | None, for_savers: bool = True) -> Activation:
         """After a write. Plain PyTorch's backward reads the new bytes, or refuses."""
@@ -150,7 +150,7 @@ class Tape:
                 self._saved(live.activation, saved.position)
 
     def _new(self, storage: torch.UntypedStorage, maker: Maker | None) -> Activation:
-        nbytes = storage.nbytes() if storage.device == self._account.ledger.device else 0
+        nbytes = storage.nbytes() if _torch.device_of(storage) == self._account.ledger.device else 0
         nbytes += self._backend.rounding_bytes([nbytes]) if nbytes else 0
         activation = Activation(storage, nbytes, self.position, maker if nbytes else None)
         self.holding.lives.append(activation.life)
@@ -158,7 +158,7 @@ class Tape:
 
     def add(self, tensor: Tensor, maker: Maker | None) -> LiveStorage:
         """A new storage."""
-        storage = tensor.untyped_storage()
+        storage = _torch.storage_of(tensor)
         live = self._live[_torch.id_of_storage(storage)] = LiveStorage(tensor, self._new(storage, maker))
         live.mark()
         if live.volatile or not _torch.is_ordinary(tensor):
@@ -178,7 +178,7 @@ class Tape:
         old = None if live.snapshot is None else live.snapshot.held
         # Comparing would make the host wait for a GPU.
         if old is None or not is_host(old.device) or not _torch.same_bytes(old, live.storage):
-            live.snapshot = self._new(copy := live.storage.clone(), None)
+            live.snapshot = self._new(copy := live.copy(), None)
             live.snapshot.life.released = self.position
             self._account.adopt(copy, self.position)
         assert live.snapshot is not None

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from tightfit import _torch
-from tightfit.device.backends import KINDS
 from tightfit.device.rates import Rates
 from tightfit.variants.scratch import backward_scratch_of, scratch_of
 from tightfit.variants.work import work_of_call
@@ -100,15 +99,16 @@ def cost(
     read: list[Tensor],
     made: list[Tensor],
     sparse_bytes: int,
+    device: torch.device,
     rates: Callable[[Any], Rates],
 ) -> Cost:
-    """Of an operator that has run. `rates` gives those of a device."""
+    """Of an operator that has run. `device` is the step's, and `rates` gives its speeds."""
     tensors = (*read, *made)
     if not (made and isinstance(operator, _torch.OpOverload) and all(map(_torch.has_plain_storage, tensors))):
         return Cost(sparse_bytes, sparse_bytes)
-    if operator.is_view or made[0].device.type not in KINDS:
+    if operator.is_view or made[0].device != device:
         return Cost()
-    speed = rates(made[0].device)
+    speed = rates(device)
     if sum(tensor.nbytes for tensor in tensors) < _SMALL_BYTES:
         return Cost(ns=round(speed.launch_ns))
     forward_bytes = scratch_of(operator, args, read, made, torch.Tag.pointwise in operator.tags)

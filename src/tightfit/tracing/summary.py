@@ -114,9 +114,7 @@ class _Summary:
                 Leaf(key, n, *self._in_calls(start, stop)) for key, n, start, stop in tracer.leaves.values()
             ),
             tuple(lifetimes),
-            frozenset(
-                (self._call_at(r.first), o) for r in runs for o, key in r.released.items() if key in kept
-            ),
+            frozenset((self._call_at(r.first), o) for r in runs for o in r.returned_among(kept)),
             spilled=tuple(
                 (self._call_at(e.last_use), e.nbytes) for e in tape.holding.spilled if e in self._keys
             ),

@@ -66,7 +66,7 @@ class StepTracer:
         known, before = {_torch.storage_id(tensor) for tensor in read}, self.account.nbytes
         fresh = [tensor for tensor in made if _torch.storage_id(tensor) not in known]
         for tensor in fresh:
-            self.account.adopt(tensor.untyped_storage(), self.tape.position)
+            self.account.adopt(_torch.storage_of(tensor), self.tape.position)
         if not made or made[0].device != self._device:
             cost = Cost()
         added = self.account.nbytes + cost.forward_bytes - before
@@ -177,6 +177,7 @@ class StepTracer:
                 self._gradient(tensor, position, position)
             largest = max(tensor.numel() * max(4, tensor.itemsize) for tensor in outputs)
             forward, backward = (count * largest for count in _LOSS_COPIES)
+            backward += largest - max(tensor.nbytes for tensor in outputs)  # it saves a wider copy
             self.loss_reads = {_torch.storage_id(tensor): tensor.nbytes for tensor in outputs}
             self._add(EagerStretch(CALLERS_LOSS, self.account.base_bytes + forward, backward), position)
 
