@@ -180,22 +180,25 @@ def test_a_tensor_that_the_caller_holds_stays_and_may_not_change(tmp_path):
         loss.backward()
 
 
-def spilling_peaks(name, budget, directory):
-    model, x = globals()[name](24, 64), models.random(8192, 64)
+def offloading_peaks(name, directory):
+    """Within a budget that recomputing alone cannot meet."""
+    model, x = globals()[name](48, 64), models.random(8192, 64)
+    budget = tightfit.plan_for(tightfit.fit(model, "min"), x).floor - 2 * MiB
     tightfit.fit(model, budget, offload=directory)
-    peaks = [peak_growth(lambda: model(x).sum().backward()) for _ in range(3)]
+    peaks = [peak_growth(lambda: model(x).sum().backward()) for _ in range(4)]
     tightfit.fit(model, budget)
-    with pytest.raises(tightfit.BudgetError, match="pass a directory as offload"):
+    with pytest.raises(tightfit.BudgetError, match="or pass a directory as offload"):
         model(x).sum().backward()
-    return max(peaks[1:]) + x.nbytes + resident_bytes(model)
+    return max(peaks[2:]) + x.nbytes + resident_bytes(model), budget
 
 
-def all_spilling_peaks(budget, directory):
-    return [spilling_peaks(name, budget, directory) for name in ("broken_up", "uncaptured")]
+def all_offloading_peaks(directory):
+    return [offloading_peaks(name, directory) for name in ("broken_up", "uncaptured")]
 
 
 def test_uncaptured_code_fits_a_budget_that_it_would_break_without_offload(tmp_path):
-    assert max(witnessed(all_spilling_peaks, 32 * MiB, str(tmp_path))) <= 33 * MiB
+    for peak, budget in witnessed(all_offloading_peaks, str(tmp_path)):
+        assert peak <= budget + MiB <= 33 * MiB
 
 
 def open_files(directory):

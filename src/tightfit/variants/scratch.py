@@ -33,7 +33,8 @@ _INDEXED = re.compile(r"_?(unsafe_)?index(_put(_impl)?_?)?")
 # They rearrange a copy of their input, with the position of each element.
 _SELECT = re.compile(r"kthvalue|mode|_?unique.*|masked_s(catter|elect).*")
 _POSITION_BYTES = 8
-_CHANNEL_BLOCK = 16  # oneDNN pads channels to a multiple of this, except for an image's three
+# oneDNN pads channels to a multiple of this, except for an image's three.
+_CHANNEL_BLOCK = 8 if torch.backends.cpu.get_cpu_capability() == "AVX2" else 16
 
 
 def scratch_of_node(node: fx.Node) -> Expr:
