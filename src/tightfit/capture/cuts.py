@@ -1,10 +1,11 @@
 """Where to cut a run of operations into segments. Position p lies just before operation p.
 
-Cuts go where the fewest differentiable tensors are live. That depends only on the code nearby, so
+Cuts go where the fewest large differentiable tensors are live. That depends only on the code nearby, so
 repeated layers are cut alike, whether or not they are modules, and however many there are.
 """
 
 import itertools
+import statistics
 from collections.abc import Collection, Mapping, Sequence
 
 from tightfit._torch.symbols import evaluate
@@ -12,6 +13,7 @@ from tightfit.capture.ops import Expr, Op, common_module
 
 _MOST_HEAVY = 16  # in one segment; an attention block has five, and thirteen with adapters
 _MOST_ACTIVATIONS = 96
+_SMALL_SHARE = 1 / 16  # of a typical activation, as a gate or a router's logits are
 _FEWEST_LIGHT = 8  # operations in a segment that has no heavy one
 
 
@@ -31,6 +33,8 @@ class Cuts:
                 if read in self._readers:
                     self._readers[read].append(index)
         count, nbytes, barred = ([0] * (len(ops) + 2) for _ in range(3))
+        sizes = [evaluate(op.spec.nbytes, hints) for op in ops if op.spec is not None and op.differentiable]
+        large = statistics.median_high(sizes) * _SMALL_SHARE if sizes else 0
         for index, op in enumerate(ops):
             last_read = max(self._readers[op], default=index)
             if op.spec is None:
@@ -39,7 +43,7 @@ class Cuts:
                 # Autograd must see a tensor's whole history of in-place changes within one node.
                 barred_until = min(self._settled(op), len(ops) if op in outputs else last_read)
                 size = evaluate(op.spec.nbytes, hints)
-                for totals, amount in ((count, op.differentiable), (nbytes, size)):
+                for totals, amount in ((count, op.differentiable and size >= large), (nbytes, size)):
                     totals[index + 1] += amount
                     totals[last_read + 1] -= amount
             barred[index + 1] += 1

@@ -181,6 +181,7 @@ class _Draft:
         heads = list(self._heads(edges))
         edges.update(edge for head in heads for edge in head)
         if not (cut_at_marks_only and marks):
+            edges.update(self._before_preparation(start) for start, _ in heads)
             pairs = [pair for pair in itertools.pairwise(sorted(edges)) if pair not in heads]
             edges.update(cut for pair in pairs for cut in self.cuts.refine(*pair))
         last_read = {
@@ -216,10 +217,21 @@ class _Draft:
             if whole and self.cuts.between(start, start) is not None and self.cuts.after(stop - 1) == stop:
                 yield start, stop
 
+    def _before_preparation(self, head: int) -> int:
+        """Views and work on the labels would keep the MLP that comes before a head from being tiled."""
+        position = head
+        while position and not self.ops[position - 1].heavy and _only_prepares(self.ops[position - 1]):
+            position -= 1
+        return position if position and self.cuts.between(position, position) is not None else head
+
     def _last_marks(self) -> list[int]:
         """Marks on several outputs of one module make one cut."""
         following = [op.target for op in self.ops[1:]] + [None]
         return [i for i, op in enumerate(self.ops) if op.target is mark and following[i] is not mark]
+
+
+def _only_prepares(op: Op) -> bool:
+    return not op.differentiable or any(op.storages <= read.storages for read in op.reads)
 
 
 def _read_from_outside(ops: Sequence[Op]) -> list[Op]:

@@ -108,12 +108,12 @@ class StepTracer:
         return sum(tensor.nbytes for tensor in flowing if tensor.device == self._device)
 
     def function(self, read: Sequence[Tensor], made: Sequence[Tensor], start: int) -> None:
-        """An `autograd.Function` began there. Its backward is thought to take as much as its forward."""
+        """An `autograd.Function` began there. Its backward is thought to take twice what its forward did."""
         inner = self.stretch.operators[max(0, start - self.stretch.start) :]
         passing = (
             max((each.base_bytes + each.scratch_bytes for each in inner), default=0) - self.account.base_bytes
         )
-        backward_bytes = self._backward_of(read, made, Cost(0, max(0, passing)), only_views=False)
+        backward_bytes = self._backward_of(read, made, Cost(0, 2 * max(0, passing)), only_views=False)
         self._note(Operator(None, self.account.base_bytes, 0, backward_bytes))
 
     @property
