@@ -43,6 +43,7 @@ class Invocation(NamedTuple):
     args: Any
     kwargs: Any
     replaced: bool = False  # it has taken the place of the forward that was fitted, so its result may differ
+    whole: bool = False  # `outputs` does not describe its result
 
 
 def _step(forward: Any, outputs: tuple[str, ...] | None, replaced: bool, args: Any, kwargs: Any) -> Any:
@@ -114,6 +115,7 @@ class Frontend:
     def _captured(self, dynamo: Dynamo, call: Invocation, tensors: Sequence[Tensor]) -> Any:
         regions, memory = self.fitted.regions, self.fitted.memory
         outputs = self.fitted.options.outputs if memory.module is None or memory.module.training else None
+        outputs = None if call.whole else outputs
         arguments = call.forward, outputs, call.replaced, call.args, call.kwargs
         if _torch.takes_derivatives_itself():
             regions.note(users_line(), "segments have no forward-mode derivatives and no torch.func rules")
