@@ -5,7 +5,7 @@ import functools
 import inspect
 import threading
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,27 +15,40 @@ from torch import nn
 from tightfit import _torch
 from tightfit.memory.model import ModelMemory
 from tightfit.runtime.fitted import Fitted
-from tightfit.runtime.frontend import Frontend, Invocation
+from tightfit.runtime.frontend import Frontend, Invocation, adapters
 from tightfit.runtime.options import Options
+from tightfit.runtime.parts import PartCall, called_plainly
 from tightfit.variants.library import Library
 
 _KEY = "_tightfit"  # of the stand-in among a module's attributes, where a copy of the module gets its own
 _TRANSPARENT = ("accelerate", "torch")  # their wrappers call the forward that they wrap, and do little else
 _DETOURS = ("lightning", "pytorch_lightning")  # they send the call to `training_step`, which calls forward
+# Each tells from a call's keywords that a library reads a result of its own, which `outputs` must not cut.
+read_whole: list[Callable[[Mapping[str, Any]], bool]] = []
+
+adapters.append(called_plainly)
 
 
 class StandIn:
     """Stands in for a function, or for a module's `forward` as a bound method. A copy starts afresh."""
 
     def __init__(
-        self, forward: Any, module: nn.Module | None, options: Options, own: bool, token: str | None = None
+        self,
+        forward: Any,
+        module: nn.Module | None,
+        options: Options,
+        own: bool,
+        token: str | None = None,
+        parts: Sequence[nn.Module] = (),
     ) -> None:
+        """`parts` are modules inside `module` that run within its budget even if they are called alone."""
         functools.update_wrapper(self, forward, updated=())
         self.original, self.module, self.options = forward, module, options
         self.own = own  # the instance had a `forward` of its own before
         self.token = token or uuid.uuid4().hex  # its copies share it, and a later `fit` does not
         memory = ModelMemory(module, options.offload, options.host_budget)
         self.frontend: Frontend | None = Frontend(Fitted(options, memory, Library(options.compile)))
+        self._parts = [PartCall(part, self.frontend) for part in parts]
         if module is not None:
             self._function = _unbound(forward, self.token)
             self._outer_call = _torch.replace_call(module, self._call_module)
@@ -49,13 +62,17 @@ class StandIn:
     @_torch.uncaptured
     def _run(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         assert self.frontend is not None
-        return self.frontend(Invocation(forward, args, kwargs, replaced=forward is not self.original))
+        return self.frontend(self._invocation(forward, args, kwargs))
+
+    def _invocation(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Invocation:
+        whole = any(judge(kwargs) for judge in read_whole)
+        return Invocation(forward, args, kwargs, replaced=forward is not self.original, whole=whole)
 
     def invocation(self, args: Any, kwargs: Any) -> Invocation:
         """What calling the module or function would run within the budget."""
         if self.module is None or self._is_reached_by(self.module.forward):
-            return Invocation(self.original, args, kwargs)
-        return Invocation(self.module.forward, args, kwargs, replaced=True)
+            return self._invocation(self.original, args, kwargs)
+        return self._invocation(self.module.forward, args, kwargs)
 
     def _call_module(self, *args: Any, **kwargs: Any) -> Any:
         """The module's `__call__`. A forward that has taken our place runs within the budget too."""
@@ -103,6 +120,8 @@ class StandIn:
         assert self.frontend is not None
         self.frontend.fitted.memory.tiers.clear()  # they go now, or with the last forward in flight
         self.frontend, module = None, self.module
+        for call in self._parts:
+            call.remove()
         if module is not None:
             if _torch.replaced_call(module) == self._call_module:
                 _torch.replace_call(module, self._outer_call)
@@ -125,7 +144,8 @@ class StandIn:
 
     def __reduce__(self) -> tuple[Any, ...]:
         forward = self.original if self.own or self.module is None else None
-        state = forward, self.module, replace(self.options, optimizer=None), self.own, self.token
+        parts = [call.part for call in self._parts]
+        state = forward, self.module, replace(self.options, optimizer=None), self.own, self.token, parts
         return StandIn.__new__, (StandIn,), state
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
