@@ -12,17 +12,19 @@ from torch.optim import Optimizer
 from tightfit import _torch
 from tightfit._versions import check_torch
 from tightfit.capture import marks
+from tightfit.integrations.callers import asks_for_trls_head, backbones_in
 from tightfit.integrations.switches import left_to_the_planner
 from tightfit.planner.plan import Plan
 from tightfit.runtime import frontend
 from tightfit.runtime.explain import described
 from tightfit.runtime.fitted import Fitted
 from tightfit.runtime.options import Options
-from tightfit.runtime.stand_in import StandIn, stand_in_of
+from tightfit.runtime.stand_in import StandIn, read_whole, stand_in_of
 
 Target = TypeVar("Target", bound=Callable[..., Any])
 
 frontend.adapters.append(left_to_the_planner)
+read_whole.append(asks_for_trls_head)
 
 
 @dataclass(frozen=True)
@@ -98,7 +100,8 @@ def fit(
         release(target)
     for module in marked:
         module.register_forward_hook(marks.mark_output)
-    target.forward = StandIn(target.forward, target, options, own="forward" in vars(target))
+    own = "forward" in vars(target)
+    target.forward = StandIn(target.forward, target, options, own, parts=backbones_in(target))
     _torch.on_replication(target, _refuse_replicas)
     return target
 
