@@ -1,0 +1,265 @@
+"""What tightfit's Trainer does in place of the stock one's steps: shard, clip, save and resume.
+
+A checkpoint is the usual `checkpoint-N` folder. The model's own files and `trainer_state.json` are written
+first, and a tightfit checkpoint of all that resuming reads is committed last, so a folder that has a
+manifest is complete.
+"""
+
+import os
+import random
+import warnings
+from abc import ABCMeta
+from pathlib import Path
+from typing import Any
+
+import accelerate  # type: ignore[import-untyped]
+import numpy as np
+import torch
+import transformers
+from torch import Tensor, nn
+from transformers.trainer import TRAINER_STATE_NAME
+from transformers.trainer_callback import ExportableState
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
+
+from tightfit.checkpoint import history
+from tightfit.checkpoint.errors import CheckpointError
+from tightfit.checkpoint.interruptions import refuse_mid_step
+from tightfit.checkpoint.loading import load
+from tightfit.checkpoint.names import unwrapped
+from tightfit.checkpoint.policies import Policy
+from tightfit.checkpoint.pretrained import ABOUT, facts_about
+from tightfit.checkpoint.saving import save
+from tightfit.checkpoint.team import everyone
+from tightfit.device import draws
+from tightfit.device.backends import HOST
+from tightfit.integrations.sharding import Sharding
+from tightfit.integrations.trainer_folders import RunFolders, is_ours
+from tightfit.zero.optimizer import ShardedOptimizer
+
+PREPARED = "_is_accelerate_prepared"
+
+
+class _NextToStock(ABCMeta):  # some libraries' trainers are abstract classes
+    """Puts `TrainerBase` just before the stock Trainer among a class's bases, however they were listed.
+
+    Its methods replace the stock ones and do not call them. Anywhere earlier, they would hide what another
+    subclass adds to those methods, such as the state that TRL's GRPOTrainer saves.
+    """
+
+    def mro(cls) -> list[type]:
+        order = super().mro()
+        base = next(kind for kind in reversed(order) if isinstance(kind, _NextToStock))
+        order.remove(base)
+        order.insert(order.index(transformers.Trainer), base)
+        return order
+
+
+class TrainerBase(transformers.Trainer, metaclass=_NextToStock):
+    """The private methods of `transformers.Trainer` that tightfit replaces."""
+
+    _sharding: Sharding
+    _checkpoint_policy: Policy | None
+    _run_folders: RunFolders
+    _sharded: ShardedOptimizer | None
+    _resumed_random: dict[str, Any] | None
+    _saved_weights: set[str]  # of a PEFT model: its adapters, and all else that has ever been trainable
+
+    # Training
+
+    def _wrap_model(self, model: nn.Module, training: bool = True, dataloader: Any = None) -> nn.Module:
+        """It is called once the optimizer exists, and just before Accelerate would add DDP."""
+        if not training:
+            return super()._wrap_model(model, training, dataloader)
+        optimizer = self.optimizer
+        while isinstance(optimizer, accelerate.optimizer.AcceleratedOptimizer):
+            optimizer = optimizer.optimizer
+        assert optimizer is not None
+        self._sharded = self._sharding.apply(optimizer, model)
+        # Placing it would take all of the state to the device, even that which is kept on the host.
+        self.optimizer = self.accelerator.prepare_optimizer(self._sharded, device_placement=False)
+        # This mode adds autocast and no DDP. `prepare` leaves alone what has the mark.
+        model = self.accelerator.prepare_model(model, evaluation_mode=True)
+        for prepared in (model, self.optimizer):
+            setattr(prepared, PREPARED, True)
+        return model
+
+    def _optimizer(self) -> ShardedOptimizer:
+        if self._sharded is None:
+            raise RuntimeError(
+                "Trainer: there is no sharded optimizer; either train() has not been called, or a "
+                f"_wrap_model among the bases of {type(self).__name__} does not call super()"
+            )
+        return self._sharded
+
+    def _clip_to(self, max_norm: float) -> Tensor:
+        self.accelerator.unscale_gradients(self._optimizer())
+        return self._optimizer().clip_grad_norm_(max_norm)
+
+    def _clip_grad_norm(self, model: nn.Module) -> Tensor:
+        return self._clip_to(self.args.max_grad_norm)
+
+    def _get_grad_norm(self, model: nn.Module, grad_norm: Tensor | None = None) -> Tensor:
+        return self._clip_to(float("inf")) if grad_norm is None else grad_norm
+
+    # Saving
+
+    def _note_trainable(self) -> None:
+        if self.model is not None and getattr(self.model, "peft_config", None):
+            self._saved_weights.update(
+                name for name, param in self.model.named_parameters() if param.requires_grad
+            )
+
+    def _live_state(self) -> dict[str, Any]:
+        assert self.model is not None
+        self._note_trainable()
+        state = {
+            "model": _what_training_changes(self.model, self._saved_weights),
+            "optimizer": self._optimizer(),
+            "scheduler": self.lr_scheduler,
+        }
+        return state if self.accelerator.scaler is None else {**state, "scaler": self.accelerator.scaler}
+
+    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
+        refuse_mid_step()  # before the model's files are written
+        run = Path(self._get_output_dir(trial))
+        folder = run / f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}"
+        if self.hp_search_backend is None and trial is None:
+            self.store_flos()
+        best = run / f"{PREFIX_CHECKPOINT_DIR}-{self.state.best_global_step}"
+        if best == folder or (best / TRAINER_STATE_NAME).exists():
+            self.state.best_model_checkpoint = str(best)
+        # A full disk on rank 0 must raise on all ranks, or the others would wait in `save`.
+        everyone().together("Trainer (writing the model's files)", lambda: self._write_stock_files(folder))
+        if not self.args.save_only_model:
+            self._saved_weights.update(_adapter_weights(self.model))
+            extras = {
+                "step": self.state.global_step,
+                "batch_size": self.get_total_train_batch_size(self.args),
+                "trained": sorted(self._saved_weights),
+                "random": _random_state(self.args.device),
+            }
+            save(
+                folder, self._live_state() | extras | _for_export(self.model), policy=self._checkpoint_policy
+            )
+        everyone().together("Trainer (removing old checkpoints)", lambda: self._conclude(folder))
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        """Only a subclass that writes checkpoints by itself comes here."""
+        if self.accelerator.num_processes > 1:
+            raise CheckpointError(
+                "Trainer: the stock Trainer's optimizer.pt would hold only one rank's share of the state; "
+                f"let the _save_checkpoint of {type(self).__name__} call super()._save_checkpoint"
+            )
+        super()._save_optimizer_and_scheduler(output_dir)
+
+    def _write_stock_files(self, folder: Path) -> None:
+        if self.args.should_save:
+            self._run_folders.begin(folder)
+            # An earlier run's state would pass for that of these weights.
+            if self.args.save_only_model and not history.remove(folder):
+                raise CheckpointError(
+                    f"Trainer: another process may be saving to {folder}; if none is, remove that folder"
+                )
+        self.save_model(str(folder), _internal_call=True)
+        if not self.args.should_save:
+            return
+        states: dict[str, list[Any]] = {}
+        for callback in (*self.callback_handler.callbacks, self.control):
+            if isinstance(callback, ExportableState):
+                states.setdefault(type(callback).__name__, []).append(callback.state())
+        self.state.stateful_callbacks = {  # type: ignore[assignment]
+            name: each if len(each) > 1 else each[0] for name, each in states.items()
+        }
+        # The folder may hold a committed checkpoint, which a half-written file would spoil.
+        staged = folder / f"{TRAINER_STATE_NAME}.tmp"
+        self.state.save_to_json(str(staged))
+        for path in folder.rglob("*"):
+            if path.is_file():
+                with open(path, "rb") as file:
+                    os.fsync(file.fileno())
+        staged.replace(folder / TRAINER_STATE_NAME)
+
+    def _conclude(self, folder: Path) -> None:
+        if self.args.should_save:
+            self._run_folders.finish(folder, self.args.save_only_model)
+        if self.args.push_to_hub:
+            self._push_from_checkpoint(str(folder))
+        self._rotate(folder.parent, spare_newest=True)
+
+    def _rotate(self, run: Path, spare_newest: bool) -> None:
+        limit, best = self.args.save_total_limit, self.state.best_model_checkpoint
+        if self.args.should_save and limit is not None and limit > 0:
+            self._run_folders.rotate(run, limit, best, self.args.save_only_model, spare_newest)
+
+    def _finalize_training(self, trial: Any, *args: Any, **kwargs: Any) -> Any:
+        """With a limit of 1, transformers ends by removing every `checkpoint-*` but the best, whoever's."""
+        if self.args.save_total_limit != 1 or self.state.best_model_checkpoint is None:
+            return super()._finalize_training(trial, *args, **kwargs)
+        self.args.save_total_limit = None
+        try:
+            output = super()._finalize_training(trial, *args, **kwargs)
+        finally:
+            self.args.save_total_limit = 1
+        self._rotate(Path(self._get_output_dir(trial)), spare_newest=False)
+        return output
+
+    # Resuming
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
+        """Our weights are loaded later, with the optimizer, so that a mismatch in either changes neither."""
+        if not is_ours(resume_from_checkpoint):
+            super()._load_from_checkpoint(resume_from_checkpoint, model)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if checkpoint is None or not is_ours(checkpoint):
+            return super()._load_optimizer_and_scheduler(checkpoint)
+        self._saved_weights.update(load(checkpoint, {"trained": None})["trained"])
+        state = load(checkpoint, {**self._live_state(), "random": None})
+        self._resumed_random = state["random"]
+        batch_size = self.get_total_train_batch_size(self.args)
+        if batch_size != state["batch_size"] and not self.args.ignore_data_skip:
+            warnings.warn(
+                f"Trainer: {checkpoint} was saved with {state['batch_size']} samples a step, and this run "
+                f"has {batch_size}. The place in the data is counted in steps, so samples will be skipped or "
+                "repeated; change the batch size or gradient_accumulation_steps to keep the total",
+                stacklevel=2,
+            )
+
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        if self._resumed_random is None:
+            return super()._load_rng_state(checkpoint)
+        _set_random_state(self._resumed_random, self.args.device)
+
+
+def _adapter_weights(model: Any) -> list[str]:
+    """Frozen ones too: TRL keeps the reference policy in one, and the stock Trainer restores it."""
+    adapters = set(getattr(model, "peft_config", None) or ())
+    return [name for name, _ in model.named_parameters() if not adapters.isdisjoint(name.split("."))]
+
+
+def _what_training_changes(model: nn.Module, trained: set[str]) -> nn.Module | dict[str, Tensor]:
+    """All of a model, but of one with PEFT adapters not the frozen weights, which are nearly all of it."""
+    if not getattr(model, "peft_config", None):
+        return model
+    persistent = model.state_dict().keys()
+    buffers = {name: buffer for name, buffer in model.named_buffers() if name in persistent}
+    return {name: param for name, param in model.named_parameters() if name in trained} | buffers
+
+
+def _for_export(model: Any) -> dict[str, Any]:
+    """Of a PEFT model, a dict of weights is saved, which would not say what its adapters are."""
+    if not getattr(model, "peft_config", None):
+        return {}
+    facts = facts_about(unwrapped(model), unwrapped(model).state_dict(), "model")
+    return {ABOUT: {"model": facts}} if "peft" in facts else {}
+
+
+def _random_state(device: torch.device) -> dict[str, Any]:
+    own = {each.type: state for each, state in draws.random_state(device).items()}
+    return {"python": random.getstate(), "numpy": np.random.get_state(), **own}
+
+
+def _set_random_state(state: dict[str, Any], device: torch.device) -> None:
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    draws.set_random_state({each: state[each.type] for each in (HOST, device) if each.type in state})
