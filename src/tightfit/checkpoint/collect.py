@@ -14,6 +14,7 @@ from tightfit.checkpoint.errors import CheckpointError, failing_as, refuse_if
 from tightfit.checkpoint.names import Names, canonical, class_name, is_sharded, kind_of, unwrapped
 from tightfit.checkpoint.pretrained import facts_about
 from tightfit.checkpoint.shares import LocalShards, UnusableTensor, flat_share, share_of
+from tightfit.checkpoint.subclasses import taken_apart
 from tightfit.checkpoint.tree import (
     MAPPINGS,
     MAX_DEPTH,
@@ -140,6 +141,9 @@ class _Collector:
             self.problems.append(f"{path} has entries that differ only in a wrapper's prefix")
         metadata = {canonical(name): value for name, value in (module_versions(entries) or {}).items()}
         about = {"metadata": metadata, **facts_about(unwrapped(module), entries, path)}
+        state, subclasses = taken_apart(state)
+        if subclasses:
+            about["subclasses"] = subclasses
         return Stateful("module", self.visit(state, path), self.visit(about, f"{path}@about"))
 
     def _optimizer(self, optimizer: Any, path: str) -> Stateful:

@@ -57,6 +57,7 @@ class Export:
             if adapters := peft.get("adapters"):
                 self._outputs = dict(self._adapter(name, facts) for name, facts in adapters.items())
             else:
+                _refuse_quantized(about, dtype)
                 self._outputs = {"": self._model(key, weights, about.get("transformers", {}))}
         self.pieces = [piece for output in self._outputs.values() for piece in output.pieces]
         self.has_config = all(output.texts for output in self._outputs.values())
@@ -180,6 +181,17 @@ class Export:
         tensor = torch.empty(info.shape, dtype=info.dtype, device="cpu")
         self._reader.fill([Request(self._keys[name], whole(info.shape), tensor)])
         return tensor
+
+
+def _refuse_quantized(about: dict[str, Any], dtype: torch.dtype | None) -> None:
+    if subclasses := about.get("subclasses"):
+        raise CheckpointError(
+            f"{first_few(list(subclasses))} are tensor subclasses, such as quantized weights, which only "
+            "their own library can write; load the checkpoint into the model and call save_pretrained"
+        )
+    config = about.get("transformers", {}).get("files", {}).get("config.json", "{}")
+    if dtype is not None and json.loads(config).get("quantization_config"):
+        raise CheckpointError("the model is quantized, and --dtype would round its scales; leave it out")
 
 
 def _shards(pieces: list[Piece], cap_bytes: int) -> dict[str, list[Piece]]:

@@ -1,7 +1,7 @@
 """Match the user's objects to a saved state."""
 
 from collections import OrderedDict
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Iterable, Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
@@ -10,10 +10,11 @@ from torch import nn
 
 from tightfit._torch import is_extra_state, loads_as_torch_does, module_versions, set_module_versions
 from tightfit.checkpoint.destinations import Destinations, describe
-from tightfit.checkpoint.errors import failing_as
+from tightfit.checkpoint.errors import CheckpointError, failing_as, first_few
 from tightfit.checkpoint.names import Names, canonical, kind_of, unwrapped
 from tightfit.checkpoint.optimizers import OptimizerRestorer
 from tightfit.checkpoint.shares import is_distributed
+from tightfit.checkpoint.subclasses import taken_apart
 from tightfit.checkpoint.tree import SCALARS, Stateful, TensorRef, join, markers
 
 
@@ -92,7 +93,9 @@ class Restorer:
             self._to.after.append((path, lambda: target.set_state(value)))
 
     def _module(self, module: nn.Module, saved: dict[Any, Any], about: dict[str, Any], path: str) -> None:
-        current = self._names.state_dict(module, path)
+        whole = self._names.state_dict(module, path)
+        current, formats = taken_apart(whole)
+        self._compare_formats({canonical(name): text for name, text in formats.items()}, saved, about, path)
         module = unwrapped(module)
         saved = {canonical(name) if isinstance(name, str) else name: child for name, child in saved.items()}
         entries: Any = OrderedDict()
@@ -106,10 +109,25 @@ class Restorer:
             else:
                 entries[name] = self._like(value, saved.pop(key), join(path, key))
         self._to.unexpected[path] = [join(path, name) for name in saved]
-        if not self._to.problems and not _loads_by_copying(module, current):
-            theirs, ours = about.get("metadata", {}), module_versions(current) or {}
+        if self._to.problems:
+            return
+        parts = {name: entries.pop(name) for name in list(entries) if name not in whole}
+        if parts:
+            self._to.after.append((path, lambda: _require_taken(module, parts, parts)))
+        if not _loads_by_copying(module, current):
+            theirs, ours = about.get("metadata", {}), module_versions(whole) or {}
             set_module_versions(entries, {name: theirs.get(canonical(name), ours[name]) for name in ours})
-            self._to.after.append((path, lambda: module.load_state_dict(entries, strict=False)))
+            self._to.after.append((path, lambda: _hand_over(module, entries)))
+
+    def _compare_formats(
+        self, ours: dict[str, str], saved: dict[Any, Any], about: dict[str, Any], path: str
+    ) -> None:
+        """Of the weights that are tensor subclasses here."""
+        theirs = about.get("subclasses", {})
+        for name, here in ours.items():
+            there = theirs.get(name, "a plain tensor" if name in saved else here)
+            if here != there:
+                self._to.problems.append(f"{join(path, name)} is {here} here, but {there} in the checkpoint")
 
     def _any_object(self, target: Any, saved: Any, path: str) -> None:
         if not callable(getattr(target, "load_state_dict", None)):
@@ -163,6 +181,32 @@ def _plain_part(saved: dict[Any, Any]) -> dict[Any, Any]:
         elif isinstance(child, dict) and (part := _plain_part(child)):
             plain[name] = part
     return plain
+
+
+def _hand_over(module: nn.Module, entries: dict[str, Any]) -> None:
+    outcome = module.load_state_dict(entries, strict=False)
+    if ignored := getattr(outcome, "unexpected_keys", None):
+        _require_taken(module, entries, ignored)
+
+
+def _require_taken(module: nn.Module, entries: dict[str, Any], names: Iterable[str]) -> None:
+    """These were only filled in place, which does nothing if `state_dict` made them for the occasion.
+
+    bitsandbytes packs some of a weight's scales into such a tensor.
+    """
+    now, _ = taken_apart(module.state_dict())
+    pairs = ((name, entries.get(name), now.get(name)) for name in names)
+    lost = [
+        name
+        for name, wanted, found in pairs
+        if type(wanted) is type(found) is torch.Tensor
+        and not (wanted.is_set_to(found) or torch.equal(wanted, found))
+    ]
+    if lost:
+        raise CheckpointError(
+            f"the module does not load {first_few(lost)}, which differ from the checkpoint's; if it is "
+            "quantized, build it from the same weights and with the same settings as the one that was saved"
+        )
 
 
 def _loads_by_copying(module: nn.Module, entries: dict[str, Any]) -> bool:

@@ -1,5 +1,6 @@
 """The parameters that a sharded optimizer answers for: their names, their order, and what they must be."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from tightfit._torch import is_traceable_wrapper_subclass
+from tightfit._torch.flattening import flattened
 
 Groups = list[dict[str, Any]]
 
@@ -15,6 +17,9 @@ def device_of(groups: Groups) -> torch.device:
     """Return where the first parameter that has values is."""
     devices = (param.device for group in groups for param in group["params"] if not param.is_meta)
     return next(devices, torch.device("cpu"))
+
+
+_BITSANDBYTES_SCALES = ("quant_state", "absmax", "offset", "state2", "SCB")
 
 
 class Roster:
@@ -36,8 +41,9 @@ class Roster:
         self._forms: dict[Tensor, tuple[Any, ...]] = {}
 
     def others(self) -> dict[str, Tensor]:
-        """Return the model's buffers, and its parameters that the optimizer does not have."""
-        return {name: tensor for name, tensor in _named_tensors(self._model) if tensor not in self._params}
+        """Return the model's buffers, and its parameters that the optimizer lacks, as plain tensors."""
+        others = (each for each in _named_tensors(self._model) if each[1] not in self._params)
+        return {name: part for each in others for name, part in _parts(*each)}
 
     def newcomers(self, groups: Groups) -> dict[Tensor, str]:
         """Return the names of the parameters not yet admitted, in model order, or refuse one of them."""
@@ -85,6 +91,20 @@ class Roster:
                     f"shard: {self.names[param]} was {form} when the optimizer was sharded, and is now "
                     f"{_form(param)}; move, cast and resize the model before calling shard"
                 )
+
+
+def _parts(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:
+    """A quantized weight means nothing without its scales."""
+    if (found := flattened(value)) is not None and not hasattr(value, "device_mesh"):
+        inner = found[0]
+    else:
+        if isinstance(value, Tensor):
+            yield name, value
+        is_bitsandbytes = type(value).__module__.startswith("bitsandbytes.")
+        inner = {key: getattr(value, key, None) for key in _BITSANDBYTES_SCALES if is_bitsandbytes}
+    for key, part in inner.items():
+        if part is not None:
+            yield from _parts(f"{name}.{key}", part)
 
 
 def _named_tensors(model: nn.Module | None) -> list[tuple[str, Tensor]]:
