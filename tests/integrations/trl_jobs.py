@@ -18,17 +18,17 @@ VOCABULARY = 64
 def tokenizer():
     from tokenizers import Tokenizer, models, pre_tokenizers
 
-    names = ["<pad>", "</s>", *map(str, range(VOCABULARY - 2))]
-    core = Tokenizer(models.WordLevel({name: index for index, name in enumerate(names)}, "<pad>"))
+    names = ["<pad>", "</s>", "the", "a", "of", *map(str, range(VOCABULARY - 5))]
+    core = Tokenizer(models.WordLevel({name: index for index, name in enumerate(names)}, "0"))
     core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     return hf.PreTrainedTokenizerFast(tokenizer_object=core, pad_token="<pad>", eos_token="</s>")
 
 
-def pretrained(folder):
+def pretrained(folder, vocabulary=VOCABULARY):
     """TRL builds a reference model from the folder that the model came from."""
     torch.manual_seed(0)
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2}
-    config = hf.LlamaConfig(vocab_size=VOCABULARY, pad_token_id=0, eos_token_id=1, **sizes)
+    config = hf.LlamaConfig(vocab_size=vocabulary, pad_token_id=0, eos_token_id=1, **sizes)
     hf.LlamaForCausalLM(config).save_pretrained(folder)
     tokenizer().save_pretrained(folder)
     return folder
@@ -56,7 +56,7 @@ def _rows(*columns):
     draw = random.Random(0)
 
     def words():
-        return "".join(f" {draw.randrange(VOCABULARY - 2)}" for _ in range(6))
+        return "".join(f" {draw.randrange(VOCABULARY - 5)}" for _ in range(6))
 
     return datasets.Dataset.from_list([{name: words() for name in columns} for _ in range(16)])
 
