@@ -1,7 +1,7 @@
 """Train a LoRA adapter on 4-bit weights with TRL's SFTTrainer, within a memory budget.
 
     pip install peft bitsandbytes trl
-    python examples/qlora_trl.py --budget 400MiB
+    python examples/qlora_trl.py --budget 520MiB
 
 The same command resumes after a kill. The adapter is written to the output folder.
 """
@@ -27,10 +27,10 @@ def arguments() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     add = parser.add_argument
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a Hugging Face name or folder")
-    add("--budget", default="400MiB", help='a size, a share such as "80%%", or "min" (%(default)s)')
+    add("--budget", default="520MiB", help='a size, a share such as "80%%", or "min" (%(default)s)')
     add("--output", default="runs/qlora", help="the folder to save in and resume from (%(default)s)")
     add("--steps", type=int, default=8, help="(%(default)s)")
-    add("--length", type=int, default=256, help="tokens a sequence (%(default)s)")
+    add("--length", type=int, default=128, help="tokens a sequence (%(default)s)")
     return parser
 
 
