@@ -51,12 +51,16 @@ def train(options: argparse.Namespace, run: str, folder: Path) -> None:
         tightfit.fit(trainer.model, options.budget)
     training_step = trainer.training_step
 
+    def built():
+        stats = None if run == "plain" else tightfit.stats_of(trainer.model)
+        return stats and (stats.captures, stats.compiles, stats.plans)
+
     def measured(*arguments):
-        losses, held = [], held_bytes(trainer)
+        losses, held, before = [], held_bytes(trainer), built()
         grown = peak_growth(lambda: losses.append(training_step(*arguments)), "cuda" if CUDA else "cpu")
         record = {"step": trainer.state.global_step + 1, "loss": losses[0].item(), "peak": held + grown}
         if run != "plain":
-            record["counted"] = tightfit.stats_of(trainer.model).steps
+            record |= {"counted": tightfit.stats_of(trainer.model).steps, "settled": built() == before}
         with open(folder / f"{run}.jsonl", "a") as file:
             print(json.dumps(record), file=file)
         return losses[0]
@@ -114,10 +118,11 @@ def main() -> int:
         for step in steps:
             alone = plain[step["step"] - 1]
             losses = f"{step['loss']:<10.6f}{alone['loss']:<10.6f}"
-            print(f"{run:9}{step['step']:<6}{losses}{step['peak'] / MiB:9.1f}{alone['peak'] / MiB:11.1f}")
+            peaks = f"{step['peak'] / MiB:9.1f}{alone['peak'] / MiB:11.1f}"
+            print(f"{run:9}{step['step']:<6}{losses}{peaks}{'' if step['settled'] else '  while planning'}")
     error = max(abs(step["loss"] - plain[step["step"] - 1]["loss"]) for step in killed + resumed)
-    # Capturing and planning grow Python's heap in a process's first two steps.
-    peak = max(step["peak"] for step in killed[2:] + resumed[2:])
+    # Capturing and planning grow Python's heap, which the resident set cannot tell from tensors.
+    peak = max((step["peak"] for step in killed + resumed if CUDA or step["settled"]), default=float("nan"))
     apart = ((ours - theirs).norm() / (theirs - untrained).norm()).item()
     checks = {
         f"it resumed at step {resumed[0]['step']}": resumed[0]["step"] == KILLED_IN_STEP - 1,

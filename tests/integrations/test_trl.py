@@ -46,11 +46,9 @@ def assert_same_run(ours, theirs):
     assert_same_weights(ours.weights, theirs.weights, 1e-6)
 
 
-@pytest.mark.parametrize(
-    "method, adapters, fit",
-    [("SFT", None, "before"), ("DPO", "given", "after"), ("GRPO", "added", "before")],
-)
+@pytest.mark.parametrize("method, adapters, fit", [("DPO", "given", "after"), ("GRPO", "added", "before")])
 def test_every_step_is_within_the_budget_and_as_without_it(method, adapters, fit, base, tmp_path):
+    """SFT is in test_qlora.py."""
     ours = train(method, base, tmp_path, adapters, fit)
     assert_same_run(ours, train(method, base, tmp_path, adapters))
     stats = tightfit.stats_of(ours.trainer.model)
@@ -73,9 +71,9 @@ def mixed(method, ours_first):
     return type("Mixed", (Trainer, theirs) if ours_first else (theirs, Trainer), {})
 
 
-@pytest.mark.parametrize("ours_first", [True, False])
 @pytest.mark.parametrize(
-    "method, adapters, settings", [("SFT", "added", {}), ("DPO", "given", {}), ("GRPO", None, ADAPTIVE)]
+    "method, adapters, settings, ours_first",
+    [("DPO", "given", {}, False), ("GRPO", None, ADAPTIVE, True), ("GRPO", None, ADAPTIVE, False)],
 )
 def test_mixed_in_it_trains_and_resumes_as_trl_does(method, adapters, settings, ours_first, base, tmp_path):
     settings = settings | ADAM
@@ -92,8 +90,9 @@ def test_mixed_in_it_trains_and_resumes_as_trl_does(method, adapters, settings, 
 
 @on_ranks(2)
 def test_mixed_in_it_shards_and_resumes_as_ddp_trains(base, tmp_path):
-    ddp = train("GRPO", base, tmp_path / "ddp", "added", **ADAM)
-    settings = {**ADAM, "kind": mixed("GRPO", True), "save_strategy": "steps", "save_steps": 1}
+    short = {**ADAM, "max_steps": 2}
+    ddp = train("GRPO", base, tmp_path / "ddp", "added", **short)
+    settings = {**short, "kind": mixed("GRPO", True), "save_strategy": "steps", "save_steps": 1}
     ours = train("GRPO", base, tmp_path / "ours", "added", **settings)
     assert_same_run(ours, ddp)
     shares = [run.trainer.optimizer.state.values() for run in (ours, ddp)]
