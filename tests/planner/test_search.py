@@ -169,3 +169,32 @@ def test_a_given_schedule_offloads_its_earliest_groups_first():
     given = tuple(Group(index, (0,), True, Offload.BLOCKING) for index in range(6))
     planner = Planner(dataclasses.replace(uniform_chain(6, 1.0), host_bytes=25), given)
     assert planner.outcome(planner.fastest).offloaded_bytes == (0, 10, 10, 0, 0, 0)
+
+
+def nesting(chain):
+    return dataclasses.replace(chain, nests=True)
+
+
+def test_with_nested_spans_the_floor_grows_with_the_cube_root_of_depth():
+    floors = [Planner(nesting(uniform_chain(count))).floor_bytes for count in (27, 216)]
+    assert floors[1] <= 2.2 * floors[0] and floors[1] < 0.6 * Planner(uniform_chain(216)).floor_bytes
+
+
+def test_spans_nest_only_below_the_floor_of_plain_ones():
+    chain = uniform_chain(64)
+    planner, floor = Planner(nesting(chain)), Planner(chain).floor_bytes
+    assert not any(group.inner for group in planner.within(floor))
+    assert any(group.inner for group in planner.within(floor - 1))
+    assert planner.outcome(planner.within(floor - 1)).ns < planner.outcome(planner.leanest).ns
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_search_and_simulator_agree_on_nested_spans(seed):
+    rng = random.Random(seed)
+    calls = random_chain(rng, 40, options=2).calls
+    steady = (dataclasses.replace(c, replayable=True, follows=True, backward_base=0) for c in calls)
+    chain = Chain(tuple(steady), nests=True)
+    search = Search(chain, nests=True)
+    schedules = [search.schedule(point) for point in range(len(search.needs))]
+    assert any(group.inner for group in schedules[0])
+    assert [simulate(chain, schedule).peak_bytes for schedule in schedules] == search.needs

@@ -52,6 +52,16 @@ def _install() -> None:
             _intercept(context, _here.watcher)
 
     skip_code(__init__.__code__)
+    resize = torch.UntypedStorage.resize_
+
+    def resize_(storage: torch.UntypedStorage, size: int) -> Any:
+        """torch's own leaves a storage broken if it is marked copy-on-write, as a tape's are."""
+        if getattr(_here, "watcher", None) is not None and storage.nbytes() and storage.device.type != "meta":
+            storage.data_ptr()
+        return resize(storage, size)
+
+    skip_code(resize_.__code__)
+    torch.UntypedStorage.resize_ = resize_  # type: ignore[assignment,method-assign]
     functions.BackwardCFunction.__init__ = __init__  # type: ignore[assignment,method-assign]
 
 
@@ -61,24 +71,26 @@ def _intercept(context: Any, watcher: Watcher) -> None:
     function, thread = getattr(context, "_forward_cls", None), threading.get_ident()
     if function is None or not watcher.watches_functions():
         return
-    own, theirs, with_gradients = vars(function).get("forward"), function.forward, torch.is_grad_enabled()
+    state = context, watcher, vars(function).get("forward"), function.forward, thread, torch.is_grad_enabled()
+    function.forward = staticmethod(functools.partial(_forward, state))
 
-    @torch._disable_dynamo
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        if threading.get_ident() != thread:
-            return theirs(*args, **kwargs)
-        if own is None:
-            del function.forward
-        else:
-            function.forward = own
 
-        def run() -> tuple[Any, Sequence[Tensor | None]]:
-            return theirs(*args, **kwargs), context.to_save or ()
+@torch._disable_dynamo
+def _forward(state: tuple[Any, ...], /, *args: Any, **kwargs: Any) -> Any:
+    context, watcher, own, theirs, thread, with_gradients = state
+    if threading.get_ident() != thread:
+        return theirs(*args, **kwargs)
+    function = context._forward_cls
+    if own is None:
+        del function.forward
+    else:
+        function.forward = own
 
-        given = args[1:] if args and args[0] is context else args
-        return watcher.run_function(Application(function, given, kwargs, with_gradients, run))
+    def run() -> tuple[Any, Sequence[Tensor | None]]:
+        return theirs(*args, **kwargs), context.to_save or ()
 
-    function.forward = staticmethod(forward)
+    given = args[1:] if args and args[0] is context else args
+    return watcher.run_function(Application(function, given, kwargs, with_gradients, run))
 
 
 def forward_alone(function: Any, args: Sequence[Any], kwargs: Any) -> tuple[Any, Sequence[Tensor | None]]:

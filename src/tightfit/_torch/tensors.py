@@ -118,6 +118,13 @@ def is_ordinary(tensor: Tensor) -> bool:
     return has_plain_storage(tensor) and not is_special
 
 
+def is_more_than_its_values(tensor: Tensor) -> bool:
+    """Whether code could tell it from another tensor with the same data and history."""
+    is_subclass = type(tensor) is not Tensor and not isinstance(tensor, FakeTensor)
+    has_attributes = bool(vars(tensor)) and not isinstance(tensor, FakeTensor)
+    return is_subclass or has_attributes or (tensor.requires_grad and tensor.is_leaf)
+
+
 def dispatches_itself(tensor: Tensor) -> bool:
     return type(tensor).__torch_dispatch__ not in _PLAIN_DISPATCH
 

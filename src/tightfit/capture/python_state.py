@@ -146,7 +146,14 @@ def _read_by(function: FunctionType) -> Iterator[tuple[str, Any]]:
                 value = function.__globals__.get(each.argval, getattr(builtins, each.argval, _UNBOUND))
                 yield from _followed(each.argval, value, instructions[index + 1 :])
             elif each.opname == "LOAD_DEREF" and each.argval in cells:
-                yield from _followed(each.argval, cells[each.argval].cell_contents, instructions[index + 1 :])
+                yield from _followed(each.argval, _contents(cells[each.argval]), instructions[index + 1 :])
+
+
+def _contents(cell: Any) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # it has not been assigned yet
+        return _UNBOUND
 
 
 def _followed(name: str, value: Any, rest: list[dis.Instruction]) -> Iterator[tuple[str, Any]]:

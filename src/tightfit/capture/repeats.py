@@ -5,6 +5,7 @@ A custom operator whose schema changes nothing may, under the restored generator
 """
 
 import functools
+import inspect
 import re
 import sysconfig
 import weakref
@@ -23,7 +24,9 @@ _EFFECTFUL_NAMESPACES = re.compile(r"_?c10d.*|symm_mem|fsdp|_dtensor|profiler|de
 _COLLECTIVES = re.compile(
     r"all_?(reduce|gather|to_all).*|reduce_scatter.*|broadcast(_object.*)?|barrier|i?(send|recv)"
 )
-_OTHER_DRAWS = re.compile(r"\b(random|time|secrets|uuid|urandom)\b|rand")
+_OTHER_DRAWS = re.compile(r"(_?random|numpy\.random|time|secrets|uuid|posix)\b")
+_KERNELS = re.compile(r"triton|ctypes|numpy$|torch\._ops")  # callable objects that hold no state
+_NEEDS_A_NODE = {"next_functions", "metadata", "register_hook", "register_prehook"}
 _INSTALLED = tuple({sysconfig.get_path("purelib"), sysconfig.get_path("platlib")})
 _NO_CHOICE = re.compile(r".*(pool|attention|dropout|_like|batch_norm).*|new_.*")
 _QUANTIZED = (torch.int8, torch.uint8, torch.float8_e4m3fn, torch.float8_e5m2, torch.int32)
@@ -76,6 +79,8 @@ def why_function_runs_once(function: Any, args: Any, kwargs: Any) -> str | None:
         return "it is given an object that may change"
     if function.__module__.startswith("torch._functorch"):
         return "Dynamo has captured it"
+    if function not in _verdicts and not _NEEDS_A_NODE.isdisjoint(python_state.names_in(function.forward)):
+        _verdicts[function] = "it uses its autograd node"
     if function not in _verdicts:
         _verdicts[function] = _why_code_runs_once(function.forward)
     return _verdicts[function]
@@ -88,10 +93,23 @@ def _why_code_runs_once(function: Any) -> str | None:
         # An installed library's tables and settings do not change in the middle of a step.
         is_installed = each.__code__.co_filename.startswith(_INSTALLED)
         for name, value in python_state.variables_of(each):
-            is_data = not callable(value) and not isinstance(value, type(re))
-            if (is_data and not is_installed) or (not is_data and _OTHER_DRAWS.search(name)):
+            owner = getattr(value, "__self__", None) or value  # of a method
+            home = owner.__name__ if inspect.ismodule(owner) else _module_of(owner)
+            if _OTHER_DRAWS.match(home) or (inspect.ismodule(value) and _OTHER_DRAWS.match(name)):
+                return f"it reads {name}"
+            is_code = (
+                inspect.ismodule(owner)
+                or isinstance(owner, type)
+                or (callable(value) and (_KERNELS.match(home) or inspect.isroutine(owner)))
+            )
+            if not (is_code or is_installed):
                 return f"it reads {name}"
     return None
+
+
+def _module_of(value: Any) -> str:
+    named = value if isinstance(value, type) or inspect.isroutine(value) else type(value)
+    return getattr(named, "__module__", None) or ""
 
 
 def is_a_choice(operator: Any, read: Sequence[Tensor], result: Tensor) -> bool:

@@ -79,6 +79,8 @@ class InputFingerprints:
             self._cells[position].append(weakref.ref(cell))
         self._addresses = [tensor.data_ptr() for tensor in tensors.values()]
         self._before = fingerprints(list(tensors.values()), device) if tensors else None
+        for watch in (cell.watch for cell in cells if cell.watch and cell.watch.first_print is not None):
+            self._before[watch.position] = watch.first_print[0]  # type: ignore[index]
         self._comparison: Comparison | None = None
         self._absent: set[int] = set()  # when they were to be compared
         self._pass_id: int | None = None

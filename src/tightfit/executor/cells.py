@@ -22,10 +22,11 @@ COPIED_BYTES = 1 << 20
 class VersionWatch:
     """Tells whether a tensor that the user's code can reach has been changed in place."""
 
-    __slots__ = ("__weakref__", "_version", "position", "probe", "writes")
+    __slots__ = ("__weakref__", "_version", "first_print", "position", "probe", "writes")
 
     def __init__(self, tensor: Tensor | None = None) -> None:
         self.position: int | None = None  # of its tensor among the forward's fingerprints
+        self.first_print: Tensor | None = None  # if it was fingerprinted before forward ended
         # For each part that a forward has written to, its first and its latest fingerprint.
         self.writes: dict[range, tuple[Tensor, Tensor]] = {}
         self.probe = tensor

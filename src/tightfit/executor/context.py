@@ -53,6 +53,10 @@ class Context:
     def is_argument(self, tensor: Tensor) -> bool:
         return False
 
+    def is_weight(self, tensor: Tensor) -> bool:
+        """Or a buffer."""
+        return False
+
     def source_of(self, tensor: Tensor, last_use: int) -> Callable[[], Tensor] | None:
         """If an earlier part of the step made `tensor`: the way to get it again."""
         return None

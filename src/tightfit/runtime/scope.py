@@ -156,6 +156,9 @@ class Scope(Context):
     def is_argument(self, tensor: Tensor) -> bool:
         return _torch.storage_id(tensor) in self._arguments
 
+    def is_weight(self, tensor: Tensor) -> bool:
+        return id(tensor) in self.fitted.memory.weights
+
     def source_of(self, tensor: Tensor, last_use: int) -> Callable[[], Tensor] | None:
         return self.tape.source_of(tensor, last_use)  # type: ignore[return-value]
 
@@ -239,7 +242,7 @@ class Scope(Context):
 
     def _callers_own(self) -> Iterator[Cell]:
         """The cells that show weights, buffers and inputs."""
-        for cell in (*(alive(root) for run in self.runs() for root in run.roots), *self.tape.roots()):
+        for cell in (*(alive(root) for run in self.runs() for root in run.roots), *self.tape.roots.cells()):
             if cell is not None and cell.tensor is not None and not cell.copied and cell.tensor.numel():
                 key = _torch.storage_id(cell.tensor)
                 has_data = cell.tensor.untyped_storage().nbytes() and not cell.tensor.is_meta

@@ -63,6 +63,8 @@ class UncapturedCode(_torch.TorchDispatchMode):
             func, args, read, made, sparse, scope.ledger.device, scope.fitted.history.library.rates
         )
         scope.tape.nodes.expect(made, None if is_view else scope.tape.position)
+        if _torch.takes_derivatives_itself():  # hooks would lose the tangent of what it saves
+            scope.tape.nodes.skip()
         scope.tracer.eager_operation(_with_storage(read), _with_storage(made), cost, anchor)
         if any(tensor.requires_grad for tensor in read):
             scope.fitted.regions.note_this_line()

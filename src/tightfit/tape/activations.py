@@ -53,6 +53,7 @@ class Life:
     released: int | None = None  # from here on the user's code could not reach it
     first_saver: int | None = None  # of the eager operations that saved it
     first_read: int | None = None  # by an operation that may be replayed
+    is_read_before_function: bool = False  # and then given to an `autograd.Function`
     feeds_a_program: bool = False
     serves_its_program: bool = False  # the one that made it may hold it too
 

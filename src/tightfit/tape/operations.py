@@ -4,7 +4,7 @@ import contextlib
 import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -16,13 +16,7 @@ from tightfit.executor.cells import Cell, SegmentCall, copy_with_strides
 from tightfit.executor.context import Context
 from tightfit.executor.run import ProgramRun
 from tightfit.tape.activations import Activation, Layout, Storages, View
-
-
-class Root(NamedTuple):
-    """A tensor that the tape did not make, such as a weight or an input."""
-
-    cell: Cell
-    base: Tensor | None  # keeps an input in the census when the caller lets go
+from tightfit.tape.roots import Root
 
 
 def mapped(structure: Any, kinds: Any, function: Callable[[Any], Any]) -> Any:
@@ -74,7 +68,8 @@ class _Recorded:
         found: list[View | Root] = []
         mapped(arguments, (View, Root), found.append)
         self.inputs = {each.activation for each in found if isinstance(each, View)}
-        self.cells = [each.cell for each in found if isinstance(each, Root)]
+        self.roots = [each for each in found if isinstance(each, Root)]
+        self.cells = [root.cell for root in self.roots]
         self.written: dict[Activation, weakref.ref[Activation]] = {}  # each input, and what it becomes
         self.written_cells: Collection[Cell] = ()
 

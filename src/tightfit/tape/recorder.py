@@ -15,7 +15,8 @@ from tightfit.device.backends import is_host, main_device
 from tightfit.device.draws import Draws
 from tightfit.executor.context import Context
 from tightfit.tape.activations import View
-from tightfit.tape.operations import FunctionCall, OperatorCall, Root, mapped
+from tightfit.tape.operations import FunctionCall, OperatorCall, mapped
+from tightfit.tape.roots import Root
 from tightfit.tape.storages import LiveStorage
 from tightfit.tape.tape import Tape
 
@@ -33,7 +34,7 @@ class Recorder:
     def _argument(self, tensor: Tensor, is_weight: bool) -> View | Root:
         live, tape = self._tape.live(tensor), self._tape
         if live is None:
-            return tape.root(self._context, tensor, is_weight)
+            return tape.roots.root(self._context, tensor, tape.position, is_weight)
         return tape.view(live, tensor, tape.position)
 
     def _reads_only_weights(self, read: Sequence[Tensor]) -> bool:
@@ -124,12 +125,16 @@ class Recorder:
             tape.in_function = True
             tape.is_hidden = tape.has_effects = False
             whole = None
+            for life in (live.activation.life for live in inputs):
+                life.is_read_before_function |= life.first_read is not None
             if why is None and tape.may_replay and all(map(_torch.is_ordinary, read)):
                 draws = Draws(main_device(tensor.device for tensor in read), on_host=False, whole=True)
                 is_weight = any(map(repeats.is_quantized, read))
                 arguments = mapped((args, kwargs), Tensor, lambda tensor: self._argument(tensor, is_weight))
                 wanted = [isinstance(each, Tensor) and each.requires_grad for each in args]
                 whole = FunctionCall(self._context, function, arguments, first, draws, wanted)
+                if any(root.may_be_overwritten for root in whole.roots):
+                    whole, why = None, "it may write to a large input or buffer"
             before = {live: live.activation for live in inputs}
         try:
             with contextlib.nullcontext() if whole is None or whole.draws is None else whole.draws.making():

@@ -58,7 +58,7 @@ class SavedTensor:
             return _torch.detached(original)
         tensor, life = View(self.activation, self._layout)(), self.activation.life
         # A backward in Python may write over what it saved, which a replay of earlier code is yet to read.
-        if self._in_python and life.first_read is not None and life.first_read < self.position:
+        if self._in_python and life.is_read_before_function:
             with torch.no_grad():
                 twin = _torch.copy_on_write(tensor)
                 return tensor.clone() if twin is None else twin

@@ -28,8 +28,11 @@ class LiveStorage:
         self.volatile = False  # someone has its pointer, and may write at any time
         self.snapshot: Activation | None = None  # the latest copy of a volatile one
         self._tensors = {id(tensor): tensor}  # no views, which would hide who else holds their bases
-        is_real = _torch.is_ordinary(tensor) and not (isinstance(tensor, _torch.FakeTensor) or tensor.is_meta)
-        self._handle = _handle_on(self.storage) if is_real and self.storage.nbytes() else None
+        self._is_real = _torch.is_ordinary(tensor) and not (
+            isinstance(tensor, _torch.FakeTensor) or tensor.is_meta
+        )
+        self._handle: Tensor | None = None
+        self._watches: list[VersionWatch] = []  # of tensors that are gone, whose detached aliases may not be
         self._like = tensor.new_empty(0) if isinstance(tensor, _torch.FakeTensor) else None
         self._marked = False
         self._old_bytes: Tensor | None = None
@@ -49,7 +52,8 @@ class LiveStorage:
             self._tensors[id(base)] = base
 
     def mark(self, keep_old_bytes: bool = False) -> None:
-        if self._handle is not None and not self.volatile and self.storage.nbytes():
+        if self._is_real and not self.volatile and self.storage.nbytes():
+            self._handle = _handle_on(self.storage) if self._handle is None else self._handle
             is_read = keep_old_bytes or self.activation.life.first_read is not None
             needed = is_read and self.activation.held is not None
             twin = _torch.copy_on_write(self._handle)
@@ -76,13 +80,21 @@ class LiveStorage:
 
     def is_released(self) -> bool:
         """Whether the user's code has let go of it."""
-        for key in list(self._tensors):
-            if _torch.is_last_reference(self._tensors, key):
-                self._check_data([self._tensors.pop(key)])
-        if self._tensors:
-            return False
+        gone = [
+            self._tensors.pop(k) for k in list(self._tensors) if _torch.is_last_reference(self._tensors, k)
+        ]
         ours = self.has_handle + sum(ref() is not None for ref in self.sharers)
-        return _torch.tensors_using(self.storage) <= ours
+        if gone:
+            self._check_data(gone)
+            if self._tensors or _torch.tensors_using(self.storage) > ours + len(gone):
+                self._watch(gone)
+            gone.clear()
+        return not self._tensors and _torch.tensors_using(self.storage) <= ours
+
+    def _watch(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in (tensor for tensor in tensors if not tensor.is_inference()):
+            self._watches.append(VersionWatch())
+            self._watches[-1].follow(tensor)
 
     def _check_data(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors:
@@ -94,10 +106,10 @@ class LiveStorage:
         self._check_data(self._tensors.values())
         for saved in self.saved():
             saved.keep_original()
-        watches = {VersionWatch(): tensor for tensor in self._tensors.values() if not tensor.is_inference()}
-        for watch, tensor in watches.items():
-            watch.follow(tensor)
-        self.activation.watches = list(watches)
+        self._watch(self._tensors.values())
+        for watch in self._watches:
+            watch.follow(watch.probe)  # type: ignore[arg-type]
+        self.activation.watches = self._watches
 
 
 def _handle_on(storage: UntypedStorage) -> Tensor:

@@ -7,18 +7,17 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from tightfit import _torch
 from tightfit.device.backends import backend_of, is_host
-from tightfit.executor.cells import COPIED_BYTES, Cell, VersionWatch, alive
-from tightfit.executor.context import Context
 from tightfit.executor.program import SizedProgram
 from tightfit.executor.run import ProgramRun
 from tightfit.memory.ledger import Account
 from tightfit.tape.activations import Activation, Layout, Life, Maker, View
 from tightfit.tape.holding import Holding
-from tightfit.tape.operations import Root, SegmentOutputs
+from tightfit.tape.operations import SegmentOutputs
+from tightfit.tape.roots import Roots
 from tightfit.tape.saved import NewNodes, SavedTensor
 from tightfit.tape.storages import LiveStorage
 
@@ -29,7 +28,7 @@ class Tape:
     def __init__(self, account: Account, holding: Holding, replays: bool) -> None:
         """Unless it `replays`, all that it sees stays for backward, and can only be spilled."""
         self.holding, self.replays, self.position = holding, replays, 0
-        self.nodes, self.cells = NewNodes(), list[weakref.ref[Cell]]()  # those of its roots
+        self.nodes, self.roots = NewNodes(), Roots(account.ledger.device)
         self.reach: Callable[[int], None] | None = (
             None  # is told where backward is; None once forward has ended
         )
@@ -71,6 +70,8 @@ class Tape:
 
     def _take_over(self, live: LiveStorage, tensor: Tensor, register: Any, in_python: bool) -> None:
         assert self.reach is not None
+        if in_python and _torch.is_more_than_its_values(tensor):
+            return  # with hooks, its backward would get another object
         self.unmark(live)
         saved = SavedTensor(tensor, live.activation, self.nodes.position, in_python, self.reach)
         register(_HandOver(saved), SavedTensor.unpack)
@@ -94,6 +95,10 @@ class Tape:
         for each in live:
             self.unmark(each)
             each.hand_out()
+            # A function's backward may write over it, and a replay of earlier code is yet to read it.
+            if each.activation.life.is_read_before_function:
+                self.make_way(each, is_read=True)
+                self.succeed(each, None)
         self.holding.begin_call(sys.maxsize)
 
     # Around an operator or a program
@@ -184,19 +189,6 @@ class Tape:
         assert live.snapshot is not None
         return live.snapshot
 
-    def root(self, context: Context, tensor: Tensor, is_weight: bool) -> Root:
-        base, own = _torch.base_of(tensor), _torch.detached(tensor)
-        cell = Cell(own, None, VersionWatch(own), self.position)
-        if (
-            not (is_weight or isinstance(base, nn.Parameter))
-            and base.untyped_storage().nbytes() <= COPIED_BYTES
-        ):
-            context.adopt(cell.copy(), self.position)
-            return Root(cell, None)
-        context.exposed.append(weakref.ref(cell))
-        self.cells.append(weakref.ref(cell))
-        return Root(cell, context.alias(base))
-
     # Programs
 
     @contextlib.contextmanager
@@ -245,9 +237,6 @@ class Tape:
     def own_tensors(self) -> list[int]:
         """The storage of each tensor that is only there to watch it."""
         return [key for key, live in self._live.items() if live.has_handle]
-
-    def roots(self) -> Iterator[Cell]:
-        return filter(None, map(alive, self.cells))
 
 
 class _HandOver:

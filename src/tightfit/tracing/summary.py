@@ -28,7 +28,9 @@ class Holders(NamedTuple):
 
 def holders_of(tracer: StepTracer, runs: Iterable[ProgramRun], caller_holds: bool = True) -> Holders:
     ours = Counter(map(_torch.storage_id, {id(t): t for run in runs for t in run.held_in_common()}.values()))
-    ours.update(_torch.storage_id(cell.tensor) for cell in tracer.tape.roots() if cell.tensor is not None)
+    ours.update(
+        _torch.storage_id(cell.tensor) for cell in tracer.tape.roots.cells() if cell.tensor is not None
+    )
     ours.update(tracer.tape.own_tensors())
     found = Holders(set(), set())
     for key, block in list(tracer.account.blocks.items()):
