@@ -1,5 +1,6 @@
 """A refusal's advice works, and a plan says why something is kept whole."""
 
+import gc
 import re
 
 import models
@@ -28,6 +29,8 @@ def refusal(work):
     with pytest.raises(tightfit.BudgetError) as caught:
         work()
     offered, _, partial = str(caught.value).partition("raise the budget")[2].partition("Not enough alone")
+    del caught  # its traceback holds the forward's outputs
+    gc.collect()
     return offered, partial
 
 

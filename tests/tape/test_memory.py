@@ -91,6 +91,7 @@ def at_several_budgets():
         models.random(8192, 64),
     )
     plan, found = tightfit.plan_for(tightfit.fit(model, "min"), x), []
+    gc.freeze()  # a first step lists all objects to find optimizers, and the witness would see that list
     for budget in (plan.floor, (3 * plan.floor + plan.unconstrained) // 4, plan.unconstrained):
         tightfit.fit(model, budget)
         for _ in range(3):

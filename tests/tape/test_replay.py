@@ -1,8 +1,10 @@
 """Uncaptured code is recomputed from the tape, with eager's gradients."""
 
-import copy
 import ctypes
+import gc
 import random
+import weakref
+from random import uniform
 
 import numpy
 import pytest
@@ -357,10 +359,138 @@ def test_a_weight_that_changes_before_its_replay_is_refused():
 @pytest.mark.parametrize("wrap", [uncaptured, lambda forward: forward], ids=["uncaptured", "captured"])
 def test_spans_nest_so_that_the_floor_grows_more_slowly_than_the_root_of_depth(wrap):
     def activations(depth):
-        model = Net(wrap(copy.copy(lambda net, x: net.through(x).sum())), depth)
+        model = Net(wrap(lambda net, x: net.through(x).sum()), depth)
         model, twin = twins(model, "min")
         for _ in range(2):
             both(model, twin, lambda each: each(rows(4096)).backward(), captured=False)
         return tightfit.plan_of(model).floor / rows(4096).nbytes
 
     assert activations(128) - activations(8) < 128**0.5 - 8**0.5
+
+
+def test_a_detached_alias_that_the_caller_changes_is_not_replayed_from():
+    @uncaptured
+    def forward(net, x):
+        middle = net.through(x, 0, 4) + 1
+        seen, middle = middle.detach(), middle + 1
+        return seen, net.through(middle, 4).square().mean()
+
+    def work(model):
+        seen, loss = model(rows(256))
+        seen.zero_()
+        loss.backward()
+
+    model, twin = twins(Net(forward, depth=8), "min")
+    for _ in range(3):
+        both(model, twin, work, captured=False)
+
+
+class WithItsOwnGraph(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        with torch.enable_grad():
+            leaf = (x * 1).detach().requires_grad_()
+            out = leaf.sin()
+        ctx.save_for_backward(leaf, out)
+        return out.detach()
+
+    @staticmethod
+    def backward(ctx, tangent):
+        leaf, out = ctx.saved_tensors
+        out.backward(tangent)
+        return leaf.grad
+
+
+class Spending(torch.autograd.Function):
+    """Its backward writes over what it has kept on the context."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.x = x.detach()
+        return x.sin()
+
+    @staticmethod
+    def backward(ctx, tangent):
+        overwrite(ctx.x, ctx.x.cos() * tangent)
+        return ctx.x
+
+
+STAGING = numpy.zeros((2, 1 << 18), numpy.float32)
+
+
+def from_a_staging_array(x):
+    STAGING[0, : x.numel()] = x.detach().flatten().numpy()
+    return (x + torch.from_numpy(STAGING)[0, : x.numel()].view_as(x)).sin()
+
+
+def emptied_by_hand(x):
+    y = x * 2
+    out = y + 1
+    y.untyped_storage().resize_(0)
+    return out.sin()
+
+
+def grown_by_an_operator(x):
+    scale = torch.mul(x.detach(), 2, out=torch.empty(0))
+    first = (x + scale).sin()
+    scale.numpy()[:] = 3
+    return first
+
+
+@torch.library.custom_op("tightfit_tests::shaken", mutates_args=())
+def shaken(like: torch.Tensor) -> torch.Tensor:
+    return torch.full_like(like, uniform(1, 2))
+
+
+UNSEEN = {
+    "a saved leaf": WithItsOwnGraph.apply,
+    "a backward that writes": lambda x: (lambda y: (y + 1).sin() + Spending.apply(y))(x * 2),
+    "a staging array": from_a_staging_array,
+    "an emptied storage": emptied_by_hand,
+    "a storage that began empty": grown_by_an_operator,
+    "a draw under another name": lambda x: (x + shaken(x.detach())).sin(),
+}
+
+
+@pytest.mark.parametrize("name", UNSEEN)
+def test_what_the_dispatcher_does_not_see_still_gives_eagers_gradients(name):
+    model, twin = twins(residual(UNSEEN[name]), "min")
+    for seed in range(3):
+        both(model, twin, lambda each: (random.seed(seed), train(each))[1], captured=False)  # noqa: B023
+
+
+def test_a_small_input_is_copied_once_however_often_it_is_read():
+    @uncaptured
+    def forward(net, x):
+        state = x.new_zeros(len(x), 16)
+        for step in range(x.shape[1]):
+            state = net.through(state + x[:, step]) + x.mean()
+        return state.sum()
+
+    x = torch.randn(64, 64, 16)
+    assert tightfit.plan_for(tightfit.fit(Net(forward, depth=1), "min"), x).floor < 4 * x.nbytes
+
+
+def test_a_function_leaves_no_cycle_behind():
+    kept = []
+
+    class Keeping(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.slope = x.cos()
+            kept.append(weakref.ref(ctx.slope))
+            return x.sin()
+
+        @staticmethod
+        def backward(ctx, tangent):
+            return tangent * ctx.slope
+
+    model = tightfit.fit(residual(Keeping.apply), "min")
+    train(model)
+    kept.clear()
+    gc.disable()
+    try:
+        train(model)
+        assert kept and not any(ref() is not None for ref in kept)
+    finally:
+        gc.enable()
