@@ -26,6 +26,8 @@ from tightfit.runtime.solver import Terms
 from tightfit.tracing.trace import ProgramCall, Trace
 from tightfit.zero.reducer import end_step
 
+_WORTH_A_FORWARD_BYTES = 1 << 20  # for the least memory, a rival that holds this much is evicted
+
 
 class Governor:
     """Keeps one scope within the budget, or refuses its step."""
@@ -84,7 +86,7 @@ class Governor:
     def _expect(self, guess: Trace | None, first: SizedProgram | None) -> None:
         scope = self._scope
         if guess is not None or first is not None:
-            while self._fitted.options.budget.least and self._evict_a_rival():
+            while self._fitted.options.budget.least and self._evict_a_rival(_WORTH_A_FORWARD_BYTES):
                 pass
             residents = self._meter.snapshot.residents
             self._limit().notice_state(residents.optimizer_state - residents.foreseen)
@@ -247,10 +249,11 @@ class Governor:
         remedies = self._take_all_the_device_has, self._give_up_loss_reserve
         return self._evict_a_rival() or self._evict_a_recording(None) or any(remedy() for remedy in remedies)
 
-    def _evict_a_rival(self) -> bool:
+    def _evict_a_rival(self, least_bytes: int = 1) -> bool:
         """The oldest, since its backward is likely the furthest off."""
         for rival in self._scope.rivals():
-            if rival.held_bytes or rival.offloaded_bytes or rival.account.cached_bytes:
+            nbytes = rival.held_bytes + rival.offloaded_bytes + rival.account.cached_bytes
+            if nbytes >= least_bytes and (rival.pending or least_bytes == 1):
                 held = rival.held_bytes + rival.offloaded_bytes + rival.account.nbytes
                 rival.evict()
                 if rival.held_bytes + rival.offloaded_bytes + rival.account.nbytes < held:

@@ -106,6 +106,8 @@ class LiveStorage:
         self._check_data(self._tensors.values())
         for saved in self.saved():
             saved.keep_original()
+        if _torch.takes_derivatives_itself():  # no watch can be made there, and nothing is replayed
+            return
         self._watch(self._tensors.values())
         for watch in self._watches:
             watch.follow(watch.probe)  # type: ignore[arg-type]
