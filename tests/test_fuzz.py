@@ -19,7 +19,7 @@ from fuzz.workers import outcomes
 
 from tightfit.executor import node
 
-SEEDS = [201, 216, 227, 233, 245, 248, 250, 299, 304, 316, 335, 799]
+SEEDS = [3, 4, 6, 201, 216, 227, 233, 245, 250, 299, 304, 335]
 SMALL = Program(
     width=16,
     dtype="float32",
