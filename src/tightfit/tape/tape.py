@@ -70,7 +70,7 @@ class Tape:
 
     def _take_over(self, live: LiveStorage, tensor: Tensor, register: Any, in_python: bool) -> None:
         assert self.reach is not None
-        if in_python and _torch.is_more_than_its_values(tensor):
+        if not _torch.is_ordinary(tensor) or (in_python and _torch.is_more_than_its_values(tensor)):
             return  # with hooks, its backward would get another object
         self.unmark(live)
         saved = SavedTensor(tensor, live.activation, self.nodes.position, in_python, self.reach)
