@@ -51,14 +51,14 @@ class Recorder:
     ) -> Any:
         """`run` calls it."""
         tape, kind = self._tape, repeats.kind_of(func)
-        written = read if kind.is_opaque else [] if kind.keeps_data else _torch.written_by(func, args, kwargs)
+        written = read if kind.is_opaque else _torch.written_by(func, args, kwargs)
         with tape.seeing(read) as seen:
             why = kind.why_once or self._obstacle(args, kwargs, read)
             tape.has_effects |= kind.has_effects
             tape.is_hidden |= tape.in_function and (kind.is_opaque or bool(tape.touched))
             taped = why is None and tape.may_replay and not tape.is_hidden
             of_weights = taped and not kind.draws and self._reads_only_weights(read)
-            changed = list(dict.fromkeys(filter(None, map(tape.live, written))))
+            changed = [] if kind.keeps_data else list(dict.fromkeys(filter(None, map(tape.live, written))))
             draws = None
             if taped and (kind.draws or kind.is_foreign):
                 device = kwargs.get("device") or main_device(tensor.device for tensor in read)
