@@ -494,3 +494,19 @@ def test_a_function_leaves_no_cycle_behind():
         assert kept and not any(ref() is not None for ref in kept)
     finally:
         gc.enable()
+
+
+def test_an_embedding_that_renorms_itself_may_be_evaluated_before_backward():
+    @uncaptured
+    def forward(net, ids):
+        return net.through(net.table(ids) + 1).sum()
+
+    def work(model):
+        loss = model(torch.arange(64))
+        with torch.no_grad():
+            model(torch.arange(128))
+        loss.backward()
+
+    model, twin = twins(Net(forward, depth=8, table=nn.Embedding(128, 16, max_norm=1.0)), "min")
+    for _ in range(2):
+        both(model, twin, work, captured=False)

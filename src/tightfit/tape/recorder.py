@@ -52,6 +52,8 @@ class Recorder:
         """`run` calls it."""
         tape, kind = self._tape, repeats.kind_of(func)
         written = read if kind.is_opaque else _torch.written_by(func, args, kwargs)
+        if func is torch.ops.aten.embedding_renorm_.default:
+            tape.roots.renormed.add(_torch.storage_id(args[0]))
         with tape.seeing(read) as seen:
             why = kind.why_once or self._obstacle(args, kwargs, read)
             tape.has_effects |= kind.has_effects
@@ -112,6 +114,10 @@ class Recorder:
     def _obstacle(self, args: Any, kwargs: Any, read: Sequence[Tensor]) -> str | None:
         if not all(_torch.is_ordinary(tensor) for tensor in read):
             return "it reads a sparse, nested or inference tensor"
+        if self._tape.roots.renormed and not self._tape.roots.renormed.isdisjoint(
+            map(_torch.storage_id, read)
+        ):
+            return "an embedding with max_norm changes its own weight, so its results are kept"
         others = [*args, *kwargs.values()]
         if not all(isinstance(each, (*_PLAIN, list, tuple)) or is_constant(each) for each in others):
             return "it takes an object, such as a generator of its own"

@@ -35,6 +35,7 @@ class Roots:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._known = weakref.WeakValueDictionary[tuple[int, Layout], Root]()
+        self.renormed: set[int] = set()  # storages of tables that even a forward without gradients changes
         self._watched: list[weakref.ref[Cell]] = []
 
     def cells(self) -> Iterator[Cell]:
