@@ -2,6 +2,7 @@
 
 import bisect
 import operator
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
 
@@ -89,6 +90,11 @@ class Group:
 
 Schedule = tuple[Group, ...]
 _START = operator.attrgetter("start")
+
+
+def call_at(starts: Sequence[int], position: int) -> int:
+    """`starts` has the position at which each call began. What came before the first belongs to it."""
+    return max(0, bisect.bisect_right(starts, position) - 1)
 
 
 def part_of(schedule: Schedule, first: int, length: int) -> list[Group]:

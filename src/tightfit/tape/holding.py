@@ -1,6 +1,5 @@
 """Holds, drops and offloads a tape's activations as a schedule says. It decides nothing."""
 
-import bisect
 import math
 import weakref
 from collections.abc import Iterator, Sequence
@@ -10,7 +9,7 @@ from torch import UntypedStorage
 from tightfit import _torch
 from tightfit.device.tiers import Tier
 from tightfit.memory.ledger import Account, Block
-from tightfit.planner.chain import Group, Offload
+from tightfit.planner.chain import Group, Offload, call_at
 from tightfit.tape.activations import Activation, Life
 
 _SPILLED_BYTES = 1 << 14  # less is not worth a wait
@@ -32,7 +31,7 @@ class Holding:
         self._sent: list[tuple[Group, Block]] = []
 
     def call_at(self, position: int) -> int:
-        return max(0, bisect.bisect_right(self.starts, position) - 1)
+        return call_at(self.starts, position)
 
     def group_at(self, position: int) -> Group:
         assert self.groups is not None

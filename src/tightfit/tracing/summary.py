@@ -10,7 +10,7 @@ from typing import NamedTuple
 from tightfit import _torch
 from tightfit.executor.run import ProgramRun
 from tightfit.memory.snapshot import TO_THE_END, Leaf, Lifetime
-from tightfit.planner.chain import Value
+from tightfit.planner.chain import Value, call_at
 from tightfit.tape.activations import Life
 from tightfit.tracing.stretches import NAME, Costs, Stretch, call_of, cuts_of, profile
 from tightfit.tracing.trace import CALLERS_LOSS, EagerStretch, Entry, ProgramCall, TapedStretch, Trace
@@ -87,7 +87,7 @@ class _Summary:
         return cuts_of(stretch, list(self._keys), max(1, most))
 
     def _call_at(self, position: int) -> int:
-        return max(0, bisect.bisect_right(self._starts, position) - 1)
+        return call_at(self._starts, position)
 
     def _in_calls(self, start: int, stop: int) -> tuple[int, int]:
         return self._call_at(start), stop if stop == TO_THE_END else bisect.bisect_left(self._starts, stop)

@@ -1,13 +1,12 @@
 """A step as it was seen to go. It holds no tensor."""
 
-import bisect
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 from tightfit.executor.program import SizedProgram
 from tightfit.memory.snapshot import Leaf, Lifetime
-from tightfit.planner.chain import Call, Value
+from tightfit.planner.chain import Call, Value, call_at
 
 CALLERS_LOSS = "the caller's loss"
 
@@ -85,7 +84,7 @@ class Trace:
         return [entry.program for entry in self.entries if isinstance(entry, ProgramCall)]
 
     def call_at(self, position: int) -> int:
-        return max(0, bisect.bisect_right(self.starts, position) - 1)
+        return call_at(self.starts, position)
 
     def without_loss(self) -> "Trace | None":
         """As if the caller's loss took nothing but its gradient. None if the step has no such loss."""
